@@ -1,0 +1,3 @@
+from dnspath.cli import main
+
+main()

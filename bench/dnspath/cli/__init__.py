@@ -1,0 +1,64 @@
+"""The `dnspath` command. Each subcommand is a thin module, imported only when it is called."""
+
+from __future__ import annotations
+
+import sys
+
+from dnspath import __version__
+from dnspath.errors import DnspathError
+
+# Each names the module beside this one that holds its Typer `app`.
+COMMANDS = {
+    "compare": "Build the lab, run each variant, and print the comparison.",
+    "run": "Run the load from where you stand: a pod, a node.",
+    "capacity": "Find the highest rate at which a path holds its limits.",
+    "observe": "Watch the DNS traffic that is already there. Sends nothing.",
+    "resolve": "Make one lookup and explain each query.",
+    "doctor": "Say what is wrong with a resolver path, and the fix.",
+    "pcap": "Find losses and retransmits in a capture made elsewhere.",
+    "lab": "Run any command in the lab's pod.",
+    "cache": "Run the cache under test in the foreground.",
+    "scenarios": "List the bundled scenarios.",
+    "summary": "Print the table for stored runs.",
+    "report": "Write the HTML or Markdown report for stored runs.",
+    "gate": "Check runs against limits or a baseline.",
+    "kube": "Run the comparison in a Kubernetes cluster.",
+}
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+    return (
+        "Usage: dnspath COMMAND [ARGS]...\n\n"
+        "  How slow and how lossy is a DNS lookup from a pod, why, and which fix helps?\n\n"
+        f"Commands:\n{commands}\n\n"
+        "Start with `dnspath compare`. `dnspath COMMAND --help` lists a command's options."
+    )
+
+
+def _run_command(name: str, arguments: list[str]) -> None:
+    import importlib
+
+    if name not in COMMANDS:
+        import difflib
+
+        from dnspath.errors import InputError
+
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        mend = f"did you mean {close[0]}?" if close else "`dnspath --help` lists them"
+        raise InputError(f"{name!r} is not a command; {mend}")
+    importlib.import_module(f"dnspath.cli.{name}").app(arguments, prog_name=f"dnspath {name}")
+
+
+def main() -> None:
+    first, *rest = sys.argv[1:] or ["--help"]
+    if first in ("--help", "-h"):
+        print(_overview())
+    elif first == "--version":
+        print(f"dnspath {__version__}")
+    else:
+        try:
+            _run_command(first, rest)
+        except DnspathError as error:
+            print(f"dnspath: {error}", file=sys.stderr)
+            sys.exit(error.exit_code)

@@ -1,0 +1,112 @@
+"""What a resolver profile and the code that drives it agree on.
+
+A lookup is a generator. It acts on a `Network`, yields a `Wait`, is resumed with one event, and returns a `Result`.
+It must be deterministic: given the same thread state, ids and events it makes the same calls. The load's fast path
+relies on that to learn a name's healthy course, and to replay it when something goes wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, Protocol
+
+A = 1
+AAAA = 28
+
+
+class Network(Protocol):
+    """Sockets, ids and time. A channel is one socket; servers are IP addresses, always on port 53."""
+
+    def now_s(self) -> float: ...
+
+    def new_id(self) -> int:
+        """A query id that differs from the previous one."""
+
+    def open_udp(self, server: str, *, connected: bool) -> int:
+        """An unconnected channel sees no ICMP errors, and may send to any server."""
+
+    def open_tcp(self, server: str) -> int:
+        """Connects in the background. Messages sent meanwhile are queued; a refusal arrives as `Broken`."""
+
+    def send(self, channel: int, server: str, *messages: bytes, again: bool = False) -> None:
+        """One datagram for each message, or one framed write of them all over TCP. Errors arrive as `Broken`.
+
+        `again` marks a retransmit: this search step has asked the question before, in an earlier try.
+        Repeating a truncated query over TCP is not one, nor is asking several servers at once.
+        """
+
+    def close(self, channel: int) -> None:
+        """Channels still open when the lookup returns are closed for it."""
+
+
+class Wait(NamedTuple):
+    """Resume with the next event on one of these channels. Events on others are kept until they are asked for."""
+
+    channels: tuple[int, ...]
+    deadline_s: float  # on the clock of `Network.now_s`; infinity for none
+
+
+class Received(NamedTuple):
+    channel: int
+    server: str  # the sender, as `ipaddress` prints it; empty if it did not come from port 53
+    data: bytes  # one DNS message, unchecked
+
+
+class Broken(NamedTuple):
+    channel: int
+    errno: int  # 0 when the server closed a TCP connection
+
+
+Event = Received | Broken | None
+"""None means that the deadline passed, which makes the lookup a stalled one."""
+
+
+class Outcome(StrEnum):
+    ANSWER = "answer"
+    NXDOMAIN = "nxdomain"
+    NODATA = "nodata"
+    TIMEOUT = "timeout"
+    SERVFAIL = "servfail"
+    REFUSED = "refused"
+    UNREACHABLE = "unreachable"  # ICMP, or a TCP connection refused or closed
+    ERROR = "error"  # any other response code, an unusable reply, or a name that the resolver will not send
+
+
+class Result(NamedTuple):
+    """What the application is told. Where it only hears "try again", the outcome says why."""
+
+    outcome: Outcome
+    addresses: tuple[str, ...] = ()  # empty for types other than A and AAAA
+
+
+Lookup = Generator[Wait, Event, Result]
+
+
+@dataclass(slots=True)
+class ThreadState:
+    """What a thread's resolver remembers between lookups. Only glibc uses it."""
+
+    fallback: int = 0  # 1 once half an answer made it serial, 2 once it also reopens its socket
+
+
+class Resolver(Protocol):
+    """One process's resolver: a profile that has read a resolv.conf."""
+
+    @property
+    def nameservers(self) -> tuple[str, ...]: ...
+
+    @property
+    def repeatable(self) -> bool:
+        """False if two lookups of a name can differ on equal replies, as with `rotate`."""
+
+    @property
+    def merges_lookups(self) -> bool:
+        """True if concurrent lookups of one name share one set of queries, as in Go."""
+
+    def is_serial(self, thread: ThreadState) -> bool:
+        """Whether this thread now sends AAAA only after A is answered."""
+
+    def lookup(self, network: Network, thread: ThreadState, name: str, types: tuple[int, ...]) -> Lookup:
+        """`types` is (A, AAAA), or any one record type."""

@@ -1,0 +1,82 @@
+"""Making run folders. Nothing that exists is ever overwritten."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import platform
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dnspath import __version__
+from dnspath.errors import InputError
+from dnspath.results.layout import FORMAT_VERSION, LOGS, MANIFEST, PARTS
+from dnspath.results.recorder import now_us, write_json
+
+
+def _make_unused(parent: Path, name: str) -> Path:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            path = parent / (name if number == 1 else f"{name}.{number}")
+            try:
+                path.mkdir()
+            except FileExistsError:
+                continue
+            return path
+    except OSError as error:
+        raise InputError(
+            f"cannot write results in {parent}: {error.strerror}; choose another folder with --out"
+        ) from None
+    raise AssertionError("unreachable")
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_=+-]+", "-", text).strip("-")[:80] or "run"
+
+
+def results_dir(out: Path | None, scenario: str) -> Path:
+    """The folder for one command's runs: `out`, which may hold earlier ones, or a new one under results/."""
+    if out is None:
+        return _make_unused(Path("results"), f"{time.strftime('%Y%m%d-%H%M%S')}-{_slug(scenario)}")
+    if (out / MANIFEST).exists():
+        raise InputError(f"{out} is one run's own folder; give --out its parent or a new folder")
+    return out
+
+
+def create_run(parent: Path, spec: Mapping[str, Any], *, place: str) -> Path:
+    """`spec` is a RunSpec as JSON, or at least its `variant`. `place` is lab, host or cluster."""
+    cell, repeat = spec.get("cell", {}), spec.get("repeat", 1)
+    name = " ".join([spec["variant"], *(f"{key}={value}" for key, value in cell.items())])
+    run_dir = _make_unused(parent, f"{_slug(name)}-r{repeat}")
+    manifest = {
+        "format": FORMAT_VERSION,
+        "dnspath": __version__,
+        "id": uuid.uuid4().hex,
+        "created_us": now_us(),
+        "variant": spec["variant"],
+        "cell": cell,
+        "repeat": repeat,
+        "place": place,
+        "spec": spec,
+        "host": {
+            "kernel": platform.release(),
+            "machine": platform.machine(),
+            "cpus": os.cpu_count(),
+            "python": platform.python_version(),
+        },
+        "complete": False,
+    }
+    try:
+        (run_dir / PARTS).mkdir()
+        (run_dir / LOGS).mkdir()
+        write_json(run_dir / MANIFEST, manifest)
+    except OSError as error:
+        raise InputError(
+            f"cannot write results in {parent}: {error.strerror}; choose another folder with --out"
+        ) from None
+    return run_dir

@@ -1,0 +1,80 @@
+"""The names and columns of a run folder. docs/results.md describes each one."""
+
+from __future__ import annotations
+
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+PARTS = "parts"  # what the run's processes write while it goes on; sealing turns it into the tables
+CAPTURES = "capture"  # one <point>.pcap for each capture point
+LOGS = "logs"
+
+# Times named *_us that are not spans count from the Unix epoch. "label" is text with few distinct values.
+TABLES: dict[str, dict[str, str]] = {
+    "lookups": {
+        "worker": "int16",
+        "lookup": "int64",  # numbered within its worker
+        "user": "int32",
+        "start_us": "int64",  # the first send
+        "latency_us": "int64",
+        "lag_us": "int64",  # how late the generator started it
+        "warmup": "bool",
+        "name": "label",
+        "name_class": "label",
+        "types": "label",
+        "profile": "label",
+        "outcome": "label",  # a resolver Outcome, "wrong_address", or "abandoned" at the drain limit
+        "failed": "bool",
+        "stalled": "bool",
+        "slow": "bool",
+        "serial": "bool",
+        "cached": "bool",  # served by the application's cache, or merged into a lookup under way
+        "queries": "int32",  # these three are null for the system profile
+        "retransmits": "int32",
+        "sockets": "int32",
+    },
+    # Every query of the lookups that met trouble, and of the slowest others.
+    "queries": {
+        "worker": "int16",
+        "lookup": "int64",
+        "sent_us": "int64",
+        "wait_us": "int64",  # until its reply; null without one
+        "server": "label",
+        "transport": "label",  # udp or tcp
+        "socket": "int32",  # numbered within its lookup, from 1
+        "id": "int32",
+        "qname": "string",  # as sent, with no final dot
+        "qtype": "label",
+        "retransmit": "bool",
+        "reply": "label",  # ANSWER, NODATA, TRUNCATED, an rcode's name, or an errno's; null without one
+    },
+    # Samples as read: cumulative counters stay cumulative, gauges are gauges.
+    "counters": {
+        "time_us": "int64",
+        "node": "label",
+        "source": "label",  # conntrack, udp, softnet, link, nic, server, metrics, fault
+        "scope": "label",  # a CPU number, a link's, server's or fault's name; empty for the whole node
+        "name": "label",
+        "value": "float64",
+    },
+    # One row for each transmission that the client's capture saw go unanswered.
+    "losses": {
+        "time_us": "int64",
+        "point": "label",  # the capture that saw it
+        "client": "label",
+        "port": "int32",
+        "server": "label",
+        "transport": "label",
+        "id": "int32",
+        "qname": "string",
+        "qtype": "label",
+        "warmup": "bool",
+        "cause": "label",  # lost_out, lost_back, never_answered, late, icmp, wrong_source, unknown
+        "last_seen": "label",  # the capture points between which it went missing
+        "missing_at": "label",
+        "detail": "string",
+        "counters_moved": "string",
+        "worker": "int16",  # the lookup that it stalled
+        "lookup": "int64",
+    },
+}

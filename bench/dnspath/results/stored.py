@@ -1,0 +1,131 @@
+"""Reading run folders: sealed ones from their tables, and interrupted ones from their parts."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dnspath.errors import InputError
+from dnspath.results.batch import Batch, Kind, read_batches
+from dnspath.results.layout import FORMAT_VERSION, MANIFEST, PARTS, TABLES
+from dnspath.results.recorder import merge_facts
+
+_ROWS_AT_ONCE = 50_000
+
+
+def schema(table: str) -> pa.Schema:
+    label = pa.dictionary(pa.int32(), pa.string())
+    return pa.schema(
+        {name: label if kind == "label" else pa.type_for_alias(kind) for name, kind in TABLES[table].items()}
+    )
+
+
+class StoredRun:
+    """One run folder. `manifest` holds every writer's facts, whether or not the run was sealed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = _read_manifest(path / MANIFEST)
+        self.sealed = bool(self.manifest.get("sealed"))
+        if not self.sealed:
+            for part in sorted((path / PARTS).glob("facts.*.json")):
+                merge_facts(self.manifest, _read_json(part))
+
+    def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+        full = schema(name)
+        wanted = pa.schema([full.field(column) for column in columns or full.names])
+        return pa.Table.from_batches(self.batches(name, columns), wanted)
+
+    def batches(self, name: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """The table piece by piece, for work that should not hold all of it."""
+        if not self.sealed:
+            for batch in self._spooled_lookups() if name == "lookups" else self._spooled_rows(name):
+                yield batch.select(list(columns)) if columns else batch
+            return
+        file = self.path / f"{name}.parquet"
+        try:
+            with pq.ParquetFile(file) as parquet:
+                yield from parquet.iter_batches(batch_size=4 * _ROWS_AT_ONCE, columns=columns)
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"{file} cannot be read ({error}); copy the whole run folder again") from None
+
+    def _spooled_rows(self, name: str) -> Iterator[pa.RecordBatch]:
+        for part in sorted((self.path / PARTS).glob(f"{name}.*.jsonl")):
+            with part.open("rb") as file:
+                whole_lines = (line for line in file if line.endswith(b"\n"))
+                while lines := list(itertools.islice(whole_lines, _ROWS_AT_ONCE)):
+                    yield pa.RecordBatch.from_pylist(json.loads(b"[" + b",".join(lines) + b"]"), schema(name))
+
+    def _spooled_lookups(self) -> Iterator[pa.RecordBatch]:
+        for part in sorted((self.path / PARTS).glob("lookups.*.bin")):
+            with part.open("rb") as file:
+                for batch in read_batches(file):
+                    yield self._expand(batch)
+
+    def _expand(self, batch: Batch) -> pa.RecordBatch:
+        rows, lookups = batch.rows, schema("lookups")
+        slow_us = round(self.manifest["spec"].get("load", {}).get("slow", 0.1) * 1e6)
+        columns = {name: np.ascontiguousarray(rows[name]) for name in ("user", "start_us", "latency_us", "lag_us")}
+        columns["worker"] = np.full(len(rows), batch.worker, np.int16)
+        columns["lookup"] = np.arange(batch.first_lookup, batch.first_lookup + len(rows))
+        columns["slow"] = rows["latency_us"] > slow_us
+        # A lookup belongs to the warm-up by when it was due, so that lag cannot move it across the line.
+        columns["warmup"] = rows["start_us"] - rows["lag_us"] < self.manifest.get("window", {}).get(
+            "measure_from_us", 0
+        )
+        kind_of_row = pa.array(np.ascontiguousarray(rows["kind"]))
+        for position, field in enumerate(Kind._fields):
+            values = pa.array([kind[position] for kind in batch.kinds], lookups.field(field).type)
+            columns[field] = values.take(kind_of_row)
+        return pa.RecordBatch.from_pydict(columns, lookups)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({error}); copy the whole run folder again") from None
+    return value if isinstance(value, dict) else {}
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    manifest = _read_json(path)
+    if not isinstance(manifest.get("format"), int) or not {"variant", "spec", "created_us"} <= manifest.keys():
+        raise InputError(f"{path} is not a dnspath run's manifest; give a folder that dnspath wrote")
+    if manifest["format"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has result format {manifest['format']}, and this dnspath reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    return manifest
+
+
+def _is_run(folder: Path, files: list[str], folders: list[str]) -> bool:
+    """Other tools write a manifest.json too; a damaged run is still a run, so that it is reported."""
+    if MANIFEST not in files:
+        return False
+    if PARTS in folders or "lookups.parquet" in files:
+        return True
+    with (folder / MANIFEST).open("rb") as file:
+        return b'"dnspath"' in file.read(200)
+
+
+def find_runs(path: Path) -> list[StoredRun]:
+    """Every run at or below `path`, oldest first."""
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder; give one that `dnspath run` or `dnspath compare` wrote")
+    runs = []
+    for folder, folders, files in os.walk(path):
+        if _is_run(Path(folder), files, folders):
+            runs.append(StoredRun(Path(folder)))
+            folders.clear()
+    if not runs:
+        raise InputError(f"{path} holds no run; give a folder that `dnspath run` or `dnspath compare` wrote")
+    return sorted(runs, key=lambda run: (run.manifest["created_us"], run.path))

@@ -1,0 +1,1 @@
+"""Scenarios and name lists: validated, with no I/O beyond reading them."""

@@ -1,0 +1,122 @@
+"""A scenario, and the runs that it expands to."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dnspath.scenario.cluster import BUILT_IN_VARIANTS, DEFAULT_VARIANTS, Cluster
+from dnspath.scenario.fields import Label, Section, Whole, as_list, as_words
+from dnspath.scenario.pod import Pod
+from dnspath.scenario.traffic import Traffic
+from dnspath.scenario.workload import MAX_NAMES, Name
+
+MAX_RUNS = 10_000
+SWEPT_SECTIONS = {"ndots": "pod", "search": "pod", "options": "pod", "profile": "pod", "rate": "load"}
+_Values = Annotated[tuple[Any, ...], BeforeValidator(as_list)]
+
+
+class Variant(Section):
+    """One way to wire the path: a built-in one, and changes to the scenario's `lab` and `pod` on top."""
+
+    name: Label
+    base: str | None = None
+    description: str = ""
+    lab: dict[str, Any] = Field(default_factory=dict)
+    pod: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_base(cls, value: Any) -> Any:
+        entry = {"name": value, "base": value.lower()} if isinstance(value, str) else value
+        if not isinstance(entry, dict):
+            return entry
+        if "base" not in entry and str(entry.get("name")) in BUILT_IN_VARIANTS:
+            entry = {**entry, "base": entry["name"]}
+        if entry.get("base") is not None and str(entry["base"]) not in BUILT_IN_VARIANTS:
+            raise ValueError(f"{entry['base']!r} is not a variant; choose from {', '.join(BUILT_IN_VARIANTS)}")
+        return entry
+
+
+class Sweep(Section):
+    """Values to try, in every combination. Each is checked where it lands, in `pod` or `load`."""
+
+    ndots: _Values = ()
+    search: _Values = ()
+    options: _Values = ()
+    profile: _Values = ()
+    rate: _Values = ()
+
+
+class RunSpec(Section):
+    """Everything that one run is asked to do."""
+
+    scenario: str
+    variant: Label
+    cell: dict[str, Any] = Field(default_factory=dict)
+    repeat: int = 1
+    seed: int = 1
+    pod: Pod = Pod()
+    load: Traffic = Traffic()
+    names: tuple[Name, ...] = ()
+    lab: Cluster | None = None  # None outside the lab
+
+
+class Scenario(Section):
+    name: Label = "unnamed"
+    description: str = ""
+    seed: Whole = Field(default=1, ge=0, lt=2**32)
+    repeat: Whole = Field(default=1, ge=1, le=1000)
+    pod: Pod = Pod()
+    load: Traffic = Traffic()
+    names: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = Field(default=(), max_length=MAX_NAMES)
+    lab: Cluster = Cluster()
+    variants: Annotated[tuple[Variant, ...], BeforeValidator(as_words)] = Field(
+        default=tuple(Variant.model_validate(name) for name in DEFAULT_VARIANTS), min_length=1
+    )
+    sweep: Sweep = Sweep()
+
+    def cells(self) -> Iterator[dict[str, Any]]:
+        axes = {key: values for key, values in self.sweep if values}
+        for values in itertools.product(*axes.values()):
+            yield dict(zip(axes, values, strict=True))
+
+    def run_spec(self, variant: Variant | str, cell: Mapping[str, Any], repeat: int) -> RunSpec:
+        """A `Variant` runs in the lab; a plain label runs from where the user stands."""
+        settings: dict[str, Any] = {"pod": _given(self.pod), "load": _given(self.load)}
+        if isinstance(variant, Variant):
+            wiring = BUILT_IN_VARIANTS[variant.base] if variant.base else {}
+            settings["lab"] = overlay(overlay(_given(self.lab), wiring), variant.lab)
+        for key, value in cell.items():
+            settings[SWEPT_SECTIONS[key]][key] = value
+        if isinstance(variant, Variant):
+            settings["pod"] = overlay(settings["pod"], variant.pod)
+        label = variant.name if isinstance(variant, Variant) else variant
+        # Variants share a seed, so that they get the same lookups; repeats do not.
+        identity = {"scenario": self.name, "variant": label, "cell": cell, "repeat": repeat}
+        return RunSpec.model_validate({**identity, "seed": self.seed + repeat - 1, "names": self.names, **settings})
+
+    def run_specs(self, variants: Sequence[Variant | str]) -> list[RunSpec]:
+        """Repeats are interleaved, so that a drift of the machine falls on every variant alike."""
+        return [
+            self.run_spec(variant, cell, repeat)
+            for repeat in range(1, self.repeat + 1)
+            for cell in self.cells()
+            for variant in variants
+        ]
+
+
+def _given(section: Section) -> dict[str, Any]:
+    return section.model_dump(exclude_unset=True)
+
+
+def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings merge key by key; lists, plain values and a profile mix replace."""
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key != "profile"
+        merged[key] = overlay(merged[key], value) if nested else value
+    return merged

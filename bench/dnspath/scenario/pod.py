@@ -1,0 +1,58 @@
+"""The client pod: its resolver, and the settings from which kubelet composes its resolv.conf."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field, StringConstraints
+
+from dnspath.scenario.fields import Address, DomainName, Number, Seconds, Section, Whole, as_words, lower_case
+
+Profile = Literal["glibc", "musl", "musl-1.2.3", "go", "system"]
+DnsPolicy = Literal["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"]
+Option = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]+(:[A-Za-z0-9_.-]*)?$")]
+Domains = Annotated[tuple[DomainName, ...], BeforeValidator(as_words), Field(max_length=64)]
+Options = Annotated[tuple[Option, ...], BeforeValidator(as_words), Field(max_length=32)]
+Addresses = Annotated[tuple[Address, ...], BeforeValidator(as_words), Field(max_length=16)]
+
+
+def _parse_profiles(value: Any) -> Any:
+    shares = value if isinstance(value, dict) else dict.fromkeys(map(str, as_words(value) or ()), 1)
+    for name in shares:
+        if lower_case(name) not in get_args(Profile):
+            raise ValueError(f"{name!r} is not a profile; choose from {', '.join(get_args(Profile))}")
+    return {lower_case(name): share for name, share in shares.items()}
+
+
+def _parse_policy(value: Any) -> Any:
+    return next((policy for policy in get_args(DnsPolicy) if policy.lower() == lower_case(value)), value)
+
+
+class DnsConfig(Section):
+    """A pod's `dnsConfig`. Kubelet appends these to what the policy gives."""
+
+    nameservers: Addresses = ()
+    searches: Domains = ()
+    options: Options = ()
+
+
+class Pod(Section):
+    profiles: Annotated[dict[Profile, Annotated[Number, Field(gt=0)]], BeforeValidator(_parse_profiles)] = Field(
+        default={"glibc": 1.0}, alias="profile", min_length=1
+    )
+
+    # These three go on top of whatever resolv.conf applies. `search` replaces its list.
+    ndots: Whole | None = Field(default=None, ge=0, le=15)
+    search: Domains | None = None
+    options: Options = ()
+
+    namespace: DomainName = "default"
+    cluster_domain: DomainName = "cluster.local"
+    dns_policy: Annotated[DnsPolicy, BeforeValidator(_parse_policy)] = "ClusterFirst"
+    host_network: bool = False
+    dns_config: DnsConfig = DnsConfig()
+
+    thread_lookups: Whole = Field(default=1, ge=1)  # how many lookups a simulated thread lives
+    cache_s: Seconds = Field(default=0.0, alias="cache")  # the application keeps answers this long
+    negative_cache_s: Seconds = Field(default=0.0, alias="negative_cache")
+    final_dot: bool = False  # the application writes external names as absolute ones

@@ -1,0 +1,42 @@
+"""Reading the text files that users write, however their editor saved them."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+
+from dnspath.errors import InputError
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def read_bytes(path: Path, *, what: str, limit_bytes: int) -> bytes:
+    """The file as it is. `what` names its kind in messages, as in "a scenario"."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give the path of {what}") from None
+    if len(data) > limit_bytes:
+        raise InputError(f"{path}: larger than {limit_bytes // 1024:,} KiB, the limit for {what}")
+    return data
+
+
+def read_text(path: Path, *, what: str, limit_bytes: int) -> str:
+    """The file's text, with no byte-order mark and with every line ending as a newline."""
+    data = read_bytes(path, what=what, limit_bytes=limit_bytes)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path}: holds NUL bytes, so it is binary or UTF-16; save {what} as UTF-8 text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
