@@ -1,0 +1,60 @@
+"""What a reader must know before trusting the figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from dnspath.analysis import settings
+from dnspath.analysis.groups import Group
+from dnspath.analysis.wording import listed, sentence
+
+
+def warnings(groups: Sequence[Group]) -> list[str]:
+    """What spoils or limits the comparison."""
+    return _say_once([(group, text) for group in groups for text in _warnings_of(group)], groups)
+
+
+def remarks(groups: Sequence[Group]) -> list[str]:
+    """What was not measured, what was imitated, and the runs' own notes."""
+    return _say_once([(group, text) for group in groups for text in _remarks_of(group)], groups)
+
+
+def _warnings_of(group: Group) -> Iterator[str]:
+    if group.unlike:
+        yield f"not pooled with #1, since its settings differ: {group.unlike}"
+    for reading in group.readings:
+        summary = reading.summary
+        run = f"run {reading.path.name}" if len(group.runs) > 1 else "the run"
+        for problem in summary["problems"]:
+            yield f"{run} is invalid: {problem.removeprefix('the run is ')}"
+        if summary["stopped"]:
+            yield f"{run} stopped early: {summary['stopped']}"
+    if dropped := (group.summary["capture"] or {}).get("dropped_by_capture"):
+        yield f"the capture itself missed {dropped:,} packets, so its counts are too low"
+    surroundings = [settings.surroundings_of(run.manifest) for run in group.runs if run.manifest.get("complete")]
+    for other in surroundings[1:]:
+        if keys := settings.differences(surroundings[0], other):
+            yield f"the pooled runs differ: {settings.describe_differences(surroundings[0], other, keys)}"
+
+
+def _remarks_of(group: Group) -> Iterator[str]:
+    for run in group.runs:
+        for what, why in run.manifest.get("not_measured", {}).items():
+            yield f"{what.replace('_', ' ')} not measured: {why}"
+        for name, fault in run.manifest.get("faults", {}).items():
+            if fault.get("imitated"):
+                yield f"imitated, not the kernel's own doing: {fault.get('description', name)}"
+        roles = sorted({s.get("role", "") for s in run.manifest.get("servers", {}).values() if s.get("stand_in")})
+        if roles:
+            yield f"the embedded server stood in for: {', '.join(roles)}"
+        yield from run.manifest.get("notes", [])
+
+
+def _say_once(found: list[tuple[Group, str]], groups: Sequence[Group]) -> list[str]:
+    whose: dict[str, dict[str, None]] = {}
+    for group, text in found:
+        whose.setdefault(text, {})[group.label] = None
+    return [
+        sentence(text) if len(labels) == len(groups) else f"{listed(list(labels))}: {text.rstrip('.')}."
+        for text, labels in whose.items()
+    ]

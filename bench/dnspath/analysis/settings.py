@@ -1,0 +1,83 @@
+"""A run's settings as flat keys, for telling whether two runs measured the same thing."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Settings = dict[str, Any]
+
+_WITHOUT_EFFECT = {"load.capture_mb", "load.allow_public", "load.stop_on_conntrack", "load.stop_on_failures"}
+_IN_RESOLV_CONF = ("nameservers", "search", "ndots", "options")
+_SEEN_WHILE_RUNNING = (*_IN_RESOLV_CONF, "servers")  # a run that crashed early lacks these
+
+
+def settings_of(manifest: Mapping[str, Any]) -> Settings:
+    """The seed and the repeat are left out: they are what makes runs of one thing differ."""
+    spec = manifest["spec"]
+    settings = dict(_flatten({section: spec.get(section) for section in ("pod", "load", "lab")}))
+    settings["place"] = manifest.get("place")
+    names = spec.get("names") or []
+    digest = hashlib.sha256(json.dumps(names, sort_keys=True).encode()).hexdigest()[:8]
+    settings["names"] = f"{len(names)} names, digest {digest}"
+    if isinstance(manifest.get("resolv_conf"), str):
+        # The file holds the effect of these keys, and of everything that kubelet or the user added.
+        settings = {key: value for key, value in settings.items() if key.removeprefix("pod.") not in _IN_RESOLV_CONF}
+        settings |= _read_resolv_conf(manifest["resolv_conf"])
+    if manifest.get("servers"):
+        settings["servers"] = sorted({f"{s.get('role')}: {s.get('kind')}" for s in manifest["servers"].values()})
+    return {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}
+
+
+def surroundings_of(manifest: Mapping[str, Any]) -> Settings:
+    """What can move the figures though nobody set it."""
+    host = manifest.get("host", {})
+    versions = {f"{s.get('kind')} {s['version']}" for s in manifest.get("servers", {}).values() if s.get("version")}
+    return {
+        **{key: host.get(key) for key in ("kernel", "machine", "cpus")},
+        "server versions": sorted(versions),
+        "dnspath": manifest.get("dnspath"),
+    }
+
+
+def differences(one: Settings, other: Settings) -> list[str]:
+    unknown = {key for key in _SEEN_WHILE_RUNNING if key not in one or key not in other}
+    unknown |= {f"pod.{key}" for key in _IN_RESOLV_CONF if (key in one) != (key in other)}
+    return sorted(key for key in (one.keys() | other.keys()) - unknown if one.get(key) != other.get(key))
+
+
+def describe_differences(one: Settings, other: Settings, keys: list[str]) -> str:
+    return "; ".join(f"{key} {show(one.get(key))} against {show(other.get(key))}" for key in keys)
+
+
+def show(value: Any) -> str:
+    """A setting's value, in short."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}:{show(item)}" for key, item in value.items() if item is not None)
+    if isinstance(value, list | tuple):
+        return ",".join(map(show, value)) or "none"
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return "none" if value is None or value == "" else str(value)
+
+
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, Mapping) and key != "profile":
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _read_resolv_conf(text: str) -> Settings:
+    lines = [words for line in text.splitlines() if (words := line.split())]
+    options = [word for words in lines if words[0] == "options" for word in words[1:]]
+    ndots = [option.removeprefix("ndots:") for option in options if option.startswith("ndots:")]
+    return {
+        "nameservers": [word for words in lines if words[0] == "nameserver" for word in words[1:2]],
+        "search": next((words[1:] for words in reversed(lines) if words[0] in ("search", "domain")), []),
+        "ndots": ndots[-1] if ndots else "1",
+        "options": sorted(option for option in options if not option.startswith("ndots:")),
+    }

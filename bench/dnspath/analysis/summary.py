@@ -1,0 +1,116 @@
+"""One run's figures, as `dnspath summary --json` prints them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from dnspath.analysis import validity
+from dnspath.analysis.counters import Counters
+from dnspath.analysis.lookups import Tally, percentiles_ms, read_lookups
+from dnspath.results.stored import StoredRun
+
+CAPTURE_COUNTS = ("queries", "responses", "unanswered", "retransmits", "inferred_retransmits", "dropped_by_capture")
+CONNTRACK_COUNTERS = ("insert_failed", "drop", "early_drop", "clash_resolve", "chaintoolong")
+
+
+class Reading:
+    """What the table, the finding, the plots and the gate all need of one run. Get it from `read`."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self.manifest, self.path = run.manifest, run.path
+        self.lookups = read_lookups(run)
+        self.counters = Counters(run)
+
+    def with_role(self, section: str, role: str) -> dict[str, dict[str, Any]]:
+        """The manifest's `nodes`, `captures` or `servers` of one role."""
+        return {name: entry for name, entry in self.manifest.get(section, {}).items() if entry.get("role") == role}
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        manifest, problems = self.manifest, validity.find_problems(self.manifest, self.lookups)
+        return {
+            "variant": manifest["variant"],
+            "cell": manifest.get("cell", {}),
+            "repeat": manifest.get("repeat", 1),
+            "path": str(self.path),
+            "complete": bool(manifest.get("complete")),
+            "valid": not problems,
+            "problems": problems,
+            "stopped": manifest.get("stopped"),
+            **lookup_counts(self.lookups.tally),
+            "scheduled": validity.scheduled(manifest),
+            "not_started": validity.not_started(manifest),
+            "rate": {"offered": _offered_rate(manifest["spec"].get("load")), "achieved": self._achieved_rate()},
+            "latency_ms": percentiles_ms(self.lookups.latency_us),
+            "lag_ms": self.lookups.lag_ms,
+            "capture": add_captures(self.with_role("captures", "client").values()),
+            "conntrack": self._conntrack(),
+            "not_measured": manifest.get("not_measured", {}),
+            "notes": manifest.get("notes", []),
+        }
+
+    def _achieved_rate(self) -> float | None:
+        window, last_us = self.manifest.get("window", {}), self.lookups.last_start_us
+        if last_us is None or "measure_from_us" not in window:
+            return None
+        # A run that was killed never moved its window's end, and one that fell behind started lookups after it.
+        killed = not self.manifest.get("sealed") or "end_us" not in window
+        length_us = (last_us if killed else max(window["end_us"], last_us)) - window["measure_from_us"]
+        return self.lookups.tally.count() * 1e6 / length_us if length_us > 0 else None
+
+    def _conntrack(self) -> dict[str, int | None] | None:
+        nodes = self.with_role("nodes", "client")
+        figures = {
+            "peak_entries": self.counters.peak("conntrack", "entries", nodes),
+            "limit": self.counters.peak("conntrack", "limit", nodes),
+            **{name: self.counters.rise("conntrack", name, nodes) for name in CONNTRACK_COUNTERS},
+        }
+        return None if all(value is None for value in figures.values()) else figures
+
+
+_readings: WeakKeyDictionary[StoredRun, Reading] = WeakKeyDictionary()
+
+
+def read(run: StoredRun) -> Reading:
+    """Reads each run's tables once, however many ask."""
+    if run not in _readings:
+        _readings[run] = Reading(run)
+    return _readings[run]
+
+
+def summarize(run: StoredRun) -> dict[str, Any]:
+    return dict(read(run).summary)
+
+
+def lookup_counts(tally: Tally) -> dict[str, Any]:
+    """With no lookups nothing was measured, so the rest are null."""
+    flags = ("failed", "stalled", "slow", "serial", "cached")
+    return {
+        "lookups": tally.count(),
+        **{flag: tally.count(**{flag: True}) if tally.fates else None for flag in flags},
+        "queries": tally.total("queries"),
+        "retransmits": tally.total("retransmits"),
+        "queries_per_lookup": tally.per_lookup("queries"),
+        "outcomes": {outcome: part.count() for outcome, part in tally.by("outcome").items()},
+    }
+
+
+def total_of_all(counts: Iterable[int | None]) -> int | None:
+    """A total that lacks one of its parts is not known."""
+    parts = list(counts)
+    return None if not parts or None in parts else sum(part or 0 for part in parts)
+
+
+def add_captures(captures: Iterable[Mapping[str, Any] | None]) -> dict[str, int | None] | None:
+    parts = [capture or {} for capture in captures]
+    totals = {name: total_of_all(part.get(name) for part in parts) for name in CAPTURE_COUNTS}
+    return None if totals["queries"] is None else totals
+
+
+def _offered_rate(load: Mapping[str, Any] | None) -> float | None:
+    if not load or load.get("rate") in (None, "max"):
+        return None
+    return float((load["rate"] + load.get("ramp_from", 0)) / 2 if load.get("arrivals") == "ramp" else load["rate"])

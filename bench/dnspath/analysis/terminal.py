@@ -1,0 +1,70 @@
+"""The comparison on a terminal. Figures are never cut or wrapped; labels fold to make room."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from dnspath.analysis import caveats
+from dnspath.analysis.groups import group_runs
+from dnspath.analysis.tables import Table, lookups_table, packets_table
+from dnspath.analysis.wording import printable
+from dnspath.results.stored import StoredRun
+
+_GAP = "  "
+_NARROWEST_LABEL = 10
+_WIDEST_PROSE = 100
+
+
+def print_comparison(runs: Sequence[StoredRun]) -> None:
+    groups = group_runs(runs)
+    blocks = [format_table(lookups_table(groups)), format_table(packets_table(groups))]
+    blocks.append("\n".join(wrap(text, "Warning: ") for text in caveats.warnings(groups)))
+    blocks.append("\n".join(wrap(text, "Note: ") for text in caveats.remarks(groups)))
+    print_text("\n\n".join(filter(None, blocks)))
+
+
+def print_text(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def wrap(text: str, lead: str = "") -> str:
+    width = min(shutil.get_terminal_size().columns, _WIDEST_PROSE)
+    return textwrap.fill(
+        lead + printable(text),
+        width,
+        subsequent_indent="  " if lead else "",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def format_table(table: Table) -> str:
+    """A label that is too long for its column gets a line of its own, whole, so that it can be searched for."""
+    rows = [[printable(cell) for cell in row] for row in table.rows]
+    headings = [heading.split(" ") for heading in table.headings]
+    widths = [max(map(len, [*words, *(row[column] for row in rows)])) for column, words in enumerate(headings)]
+    room = shutil.get_terminal_size().columns - sum(width + len(_GAP) for width in widths[1:])
+    widths[0] = min(widths[0], max(room, _NARROWEST_LABEL))
+
+    def line(cells: Sequence[str]) -> str:
+        padded = (
+            cell.ljust(width) if column < table.text_columns else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        )
+        return _GAP.join(padded).rstrip()
+
+    def lines() -> Iterator[str]:
+        bottom_up = itertools.zip_longest(*(reversed(words) for words in headings), fillvalue="")
+        yield from map(line, reversed(list(bottom_up)))
+        yield line(["-" * width for width in widths])
+        for label, *cells in rows:
+            if len(label) > widths[0]:
+                yield label
+            yield line([label if len(label) <= widths[0] else "", *cells])
+
+    return "\n".join(lines())

@@ -1,0 +1,32 @@
+"""`dnspath summary`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dnspath.cli.common import new_app
+
+app = new_app()
+
+
+@app.command()
+def summary(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or any folder above runs.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+) -> None:
+    """Print the table and the finding for stored runs."""
+    from dnspath.analysis.groups import group_runs
+    from dnspath.analysis.summary import summarize
+    from dnspath.analysis.terminal import print_comparison
+    from dnspath.results.stored import find_runs
+
+    runs = find_runs(folder)
+    if as_json:
+        pooled = [group.summary for group in group_runs(runs)]
+        print(json.dumps({"runs": [summarize(run) for run in runs], "pooled": pooled}, indent=2))
+    else:
+        print_comparison(runs)
