@@ -1,0 +1,1 @@
+"""Packet capture and kernel counters, each in a process of its own."""

@@ -1,0 +1,153 @@
+"""Starting and stopping the observer processes. Imports only the standard library, and works under gevent."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from dnspath.observe.plan import DEFAULT_CAP_BYTES, CapturePlan, CountersPlan
+from dnspath.results.layout import LOGS
+from dnspath.results.recorder import Recorder
+
+_READY_WITHIN_S = 60
+_STOPPED_WITHIN_S = 20
+
+
+class _Child(NamedTuple):
+    name: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+
+class Observers:
+    """Name what to watch with `capture` and `counters`, then call `wait_ready`, which starts the watching.
+
+    An observer that lacks the privilege says so under `not_measured`, and the run goes on.
+    """
+
+    def __init__(self, run_dir: Path | str) -> None:
+        self._run_dir = Path(run_dir).absolute()
+        self._captures: list[CapturePlan] = []
+        self._counters: list[CountersPlan] = []
+        self._descriptors: list[int] = []
+        self._children: list[_Child] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def pids(self) -> dict[str, int]:
+        return {child.name: child.process.pid for child in self._children}
+
+    def capture(
+        self,
+        point: str,
+        *,
+        role: str,
+        node: str,
+        interface: str | Iterable[str] | None,
+        order: int = 0,
+        netns: Path | str | None = None,
+        servers: Iterable[str] = (),
+        only_ttl: int | None = None,
+        only_names: Iterable[str] | None = None,
+        cap_bytes: int = DEFAULT_CAP_BYTES,
+        ongoing: bool = False,
+    ) -> None:
+        """`interface` is a name, several side by side, "any", or None for wherever this host's queries leave.
+
+        `order` rises along the path from client to server; points side by side share one. `only_ttl` keeps the
+        queries that carry that mark, whichever server NAT sends them to. Without it, `servers` and `only_names`
+        keep those to these addresses and for these names. `ongoing` says that traffic outlasts the capture.
+        """
+        interfaces = [interface] if isinstance(interface, str) else list(interface or ())
+        names = None if only_names is None else list(only_names)
+        descriptor = self._open(netns)
+        self._captures.append(
+            CapturePlan(
+                point, role, node, interfaces, order, descriptor, list(servers), only_ttl, names, cap_bytes, ongoing
+            )
+        )
+
+    def counters(self, node: str, *, role: str, netns: Path | str | None = None) -> None:
+        """`role` is client or dns for a node, or pod for only the UDP and link counters of a pod's namespace."""
+        self._counters.append(CountersPlan(node, role, self._open(netns)))
+
+    def wait_ready(self) -> None:
+        """Returns once every capture is listening and every counter has its first sample."""
+        running = len(self._children)
+        # The client's counts are the run's, so a busy point elsewhere must not hold that capture up.
+        self._start("capture", [plan for plan in self._captures if plan.role == "client"])
+        self._start("capture", [plan for plan in self._captures if plan.role != "client"])
+        self._start("sampler", self._counters)
+        self._captures, self._counters = [], []
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+        for child in self._children[running:]:
+            assert child.process.stdout
+            with child.process.stdout as ready:
+                if not select.select([ready], [], [], _READY_WITHIN_S)[0]:
+                    child.process.kill()
+
+    def stop(self) -> None:
+        """Returns once everything seen so far is written."""
+        children, self._children = self._children, []
+        for child in children:
+            child.process.terminate()
+        for child in children:
+            try:
+                child.process.wait(_STOPPED_WITHIN_S)
+            except subprocess.TimeoutExpired:
+                child.process.kill()
+                child.process.wait()
+            if child.process.returncode:
+                self._report_death(child)
+            elif child.log.exists() and not child.log.stat().st_size:
+                child.log.unlink()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _open(self, netns: Path | str | None) -> int | None:
+        if netns is None:
+            return None
+        self._descriptors.append(os.open(netns, os.O_RDONLY))
+        return self._descriptors[-1]
+
+    def _start(self, module: str, plans: list[CapturePlan] | list[CountersPlan]) -> None:
+        if not plans:
+            return
+        name = f"{module}-{plans[0][0]}"
+        log = self._run_dir / LOGS / f"{name.replace('/', '_')}.log"
+        try:
+            log.parent.mkdir(exist_ok=True)
+            errors = log.open("ab")
+        except OSError:  # a full disk, which the observer itself reports
+            errors = open(os.devnull, "ab")  # noqa: SIM115
+        with errors:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"dnspath.observe.{module}", str(self._run_dir), str(os.getpid())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                pass_fds=[plan.netns_descriptor for plan in plans if plan.netns_descriptor is not None],
+                start_new_session=True,  # Ctrl-C must not end the watching before the load has drained
+            )
+        self._children.append(_Child(name, process, log))
+        assert process.stdin
+        with process.stdin as orders:
+            orders.write(json.dumps(plans).encode())
+
+    def _report_death(self, child: _Child) -> None:
+        code = child.process.returncode
+        how = f"was killed by signal {-code}" if code < 0 else f"failed; see {LOGS}/{child.log.name}"
+        # Left unfinished, so that the run is incomplete even if the process died before it wrote anything.
+        Recorder(self._run_dir, f"{child.name} process").note({"problems": [f"the observer {child.name} {how}"]})

@@ -1,0 +1,50 @@
+"""How full the node's conntrack table is. Cheap enough for the load to ask every second."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+from pathlib import Path
+
+_SETTINGS = Path("/proc/sys/net/netfilter")
+_SIOCGIFFLAGS = 0x8913
+_UP, _LOOPBACK = 0x1, 0x8
+
+
+def links_up() -> list[str]:
+    """This network namespace's working interfaces, but for loopback."""
+    names = []
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        for _, name in socket.if_nameindex():
+            try:
+                answer = fcntl.ioctl(control, _SIOCGIFFLAGS, struct.pack("16s24x", os.fsencode(name)))
+            except OSError:  # a pod's link, deleted just now
+                continue
+            if struct.unpack_from("H", answer, 16)[0] & (_UP | _LOOPBACK) == _UP:
+                names.append(name)
+    return names
+
+
+def in_ordinary_pod() -> bool:
+    """A service mesh's rules make entries in the pod's own table, so entries alone do not prove it is the node's."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ and links_up() == ["eth0"] and not _is_first_namespace()
+
+
+def _is_first_namespace() -> bool:
+    return Path("/proc/sys/net/core/netdev_max_backlog").exists()  # no other namespace has this setting
+
+
+def read_fill() -> tuple[int, int] | None:
+    """This namespace's entries and the machine's limit, or None where conntrack is not loaded."""
+    try:
+        return int((_SETTINGS / "nf_conntrack_count").read_bytes()), int((_SETTINGS / "nf_conntrack_max").read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def conntrack_fill() -> tuple[int, int] | None:
+    """(entries, limit), or None where the table is not the node's: a pod's own is empty whatever the node's holds."""
+    fill = read_fill()
+    return fill if fill and all(fill) and not in_ordinary_pod() else None

@@ -1,0 +1,1 @@
+"""Reading captures, and matching queries to replies."""
