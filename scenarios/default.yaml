@@ -12,4 +12,7 @@ names:
   - {name: storage.eu.example.net, weight: 15}
   - {name: retired, class: missing, weight: 4}
   - {name: "{unique}.cdn.example.org", weight: 1}
-variants: [direct, masquerade, nodelocal]
+lab:
+  faults:
+    loss: 0.3%
+variants: [direct, masquerade, masquerade-random-fully, nodelocal]

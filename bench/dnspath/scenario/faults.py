@@ -1,0 +1,231 @@
+"""What the lab does wrong on purpose."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, StringConstraints, model_validator
+
+from dnspath.scenario.fields import Seconds, Section, Share, Whole, lower_case
+from dnspath.units import format_ms
+
+Hop = Literal["node", "link", "dns-node", "server", "upstream"]
+Direction = Annotated[Literal["out", "back", "both"], BeforeValidator(lower_case)]
+
+_PLACES = {
+    "node": "on the client's node",
+    "link": "between the nodes",
+    "dns-node": "on the DNS node",
+    "server": "inside the DNS pods",
+    "upstream": "between the cluster and the upstream resolver",
+}
+
+
+class Fault(Section):
+    """Its times count from the start of the load, warm-up included."""
+
+    kind: str
+    start_s: Seconds = Field(default=0.0, alias="start")
+    end_s: Seconds | None = Field(default=None, alias="end")
+
+    short_key: ClassVar[str | None] = None  # the key that a bare value sets, as in `loss: 0.3%`
+
+    @model_validator(mode="after")
+    def _check_times(self) -> Self:
+        if self.end_s is not None and self.end_s <= self.start_s:
+            raise ValueError(f"end must be later than start ({self.start_s:g} s); both count from the load's start")
+        return self
+
+    @property
+    def imitated(self) -> bool:
+        """Whether it stands in for a mechanism that is not really at work."""
+        return False
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+
+class HopFault(Fault):
+    """Meets the DNS packets that pass one hop. `out` is towards the server."""
+
+    at: Annotated[Hop, BeforeValidator(lower_case)] = "link"
+    direction: Direction = "both"
+    protocol: Annotated[Literal["udp", "tcp", "both"], BeforeValidator(lower_case)] = "both"
+
+    def _packets(self) -> str:
+        protocol = "" if self.protocol == "both" else f"{self.protocol.upper()} "
+        way = {"out": " on the way out", "back": " on the way back", "both": ""}[self.direction]
+        return f"{protocol}packets{way} {_PLACES[self.at]}"
+
+
+class Loss(HopFault):
+    share: Share
+    burst: Whole = Field(default=1, ge=1, le=65_536)  # packets lost in a row
+
+    short_key = "share"
+
+    @model_validator(mode="after")
+    def _check_burst(self) -> Self:
+        if self.burst > 1 and self.share > 0.5:
+            raise ValueError("bursts need a share of at most 50%; lower the share or leave out burst")
+        return self
+
+    def describe(self) -> str:
+        pattern = f"in bursts of {self.burst}" if self.burst > 1 else "at random"
+        return f"{self.share * 100:g}% of {self._packets()} are dropped, {pattern}"
+
+
+class Delay(HopFault):
+    by_s: Seconds = Field(alias="by", gt=0, le=60)
+    direction: Direction = "out"
+
+    short_key = "by"
+
+    def describe(self) -> str:
+        return f"{self._packets()} are held for {format_ms(self.by_s * 1000)}"
+
+
+class Race(Fault):
+    hold_s: Seconds = Field(default=0.001, alias="hold", gt=0, le=1)
+    lose: Share = 0.0  # of the packets that lose the race
+
+    @property
+    def imitated(self) -> bool:
+        return self.lose > 0
+
+    def describe(self) -> str:
+        held = f"the client's node takes {format_ms(self.hold_s * 1000)} to confirm a conntrack entry, so packets race"
+        return f"{held}; {self.lose * 100:g}% of the losers are dropped, as old kernels did" if self.lose else held
+
+
+class UpstreamLimit(Fault):
+    rate: Whole = Field(default=1024, ge=1, le=10_000_000)
+
+    short_key = "rate"
+
+    @property
+    def imitated(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"each node may send the upstream resolver {self.rate:,} packets a second; the rest are dropped"
+
+
+class UpstreamSubnetOnly(Fault):
+    @property
+    def imitated(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return "the upstream resolver ignores sources outside the nodes' subnet"
+
+
+class UpstreamMoves(Fault):
+    def describe(self) -> str:
+        return "the upstream resolver moves to another address, and the nodes' own resolv.conf follows"
+
+
+class FullConntrack(Fault):
+    def describe(self) -> str:
+        return "the client node's real conntrack table is filled with entries that cannot be evicted"
+
+
+class SmallConntrack(Fault):
+    entries: Whole = Field(default=1000, ge=1, le=50_000)
+
+    short_key = "entries"
+
+    @property
+    def imitated(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"the client's node drops new flows while it tracks {self.entries:,}, as if its table were that small"
+
+
+class ReplicaDies(Fault):
+    noticed_after_s: Seconds = Field(default=1.0, alias="noticed_after")
+    flush: bool = False
+
+    @model_validator(mode="after")
+    def _check_no_end(self) -> Self:
+        if self.end_s is not None:
+            raise ValueError("a dead replica does not return; leave out end, or use the kind restart")
+        return self
+
+    def describe(self) -> str:
+        entries = "are flushed" if self.flush else "stay"
+        return f"dns-1 dies; {self.noticed_after_s:g} s later it leaves the Service, and its conntrack entries {entries}"
+
+
+class ServerFault(Fault):
+    server: Annotated[str, BeforeValidator(lower_case)] = "cache"
+
+    short_key = "server"
+
+
+class Restart(ServerFault):
+    def describe(self) -> str:
+        return f"{self.server} is killed" + (", and started again" if self.end_s else "")
+
+
+class Freeze(ServerFault):
+    def describe(self) -> str:
+        return f"{self.server} is frozen"
+
+
+KINDS: dict[str, type[Fault]] = {
+    "loss": Loss,
+    "delay": Delay,
+    "race": Race,
+    "upstream-limit": UpstreamLimit,
+    "upstream-subnet-only": UpstreamSubnetOnly,
+    "upstream-moves": UpstreamMoves,
+    "full-conntrack": FullConntrack,
+    "small-conntrack": SmallConntrack,
+    "replica-dies": ReplicaDies,
+    "restart": Restart,
+    "freeze": Freeze,
+}
+
+
+def _parse_fault(value: Any) -> Fault:
+    if isinstance(value, Fault):
+        return value
+    if str(value["kind"]) not in KINDS:
+        raise ValueError(f"{value['kind']!r} is not a kind of fault; set kind to one of {', '.join(KINDS)}")
+    return KINDS[value["kind"]].model_validate(value)
+
+
+def _spell_out(faults: Any) -> Any:
+    """A fault's name is its kind unless it gives one. A variant turns one off with `null`."""
+    if not isinstance(faults, dict):
+        if faults:
+            raise ValueError("give each fault under its name, like faults: {loss: 0.3%}")
+        return {}
+    spelled: dict[Any, Any] = {}
+    for name, value in faults.items():
+        short_key = KINDS.get(lower_case(name), Fault).short_key
+        if value is None or value is False:
+            continue
+        if isinstance(value, Fault):
+            spelled[name] = value
+        elif isinstance(value, dict):
+            spelled[name] = {**value, "kind": lower_case(value.get("kind", name))}
+        elif value is True:
+            spelled[name] = {"kind": lower_case(name)}
+        elif short_key or lower_case(name) not in KINDS:
+            spelled[name] = {"kind": lower_case(name), short_key: value}
+        else:
+            raise ValueError(f"{name} takes keys, like {name}: {{start: 2s}}, or just true")
+    return spelled
+
+
+Faults = Annotated[
+    dict[
+        Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,40}$")],
+        Annotated[SerializeAsAny[Fault], BeforeValidator(_parse_fault)],
+    ],
+    BeforeValidator(_spell_out),
+    Field(max_length=32),
+]
