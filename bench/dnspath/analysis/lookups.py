@@ -87,6 +87,9 @@ class LookupStats:
     last_start_us: int | None
     episodes: int  # separate moments at which a lookup stalled or failed
 
+    def unstalled_us(self) -> Micros:
+        return self.latency_us[~self.stalled]
+
 
 def measured_batches(run: StoredRun, columns: Sequence[str], table: str = "lookups") -> Iterator[pa.RecordBatch]:
     """The table piece by piece, with the warm-up left out."""

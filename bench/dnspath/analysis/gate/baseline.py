@@ -1,0 +1,106 @@
+"""Pairing each variant with its baseline, and refusing to compare unlike things."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+
+from dnspath.analysis.gate.regression import Floors, compare_runs
+from dnspath.analysis.gate.samples import Side
+from dnspath.analysis.gate.verdict import Check, Outcome, Verdict
+from dnspath.analysis.settings import describe_differences, differences
+from dnspath.analysis.wording import listed
+from dnspath.errors import InputError
+
+LABEL_KEYS = ("variant", "label")  # two words for one thing
+
+
+def check_baseline(
+    candidates: Sequence[Side], baselines: Sequence[Side], *, allowed: Sequence[str] = (), floors: Floors | None = None
+) -> Verdict:
+    """`allowed` names the settings that are meant to differ."""
+    _check_names(allowed, [*candidates, *baselines])
+    pairs: dict[str, tuple[list[Side], list[Side]]] = {}
+    for position, sides in enumerate((candidates, baselines)):
+        for side in sides:
+            pairs.setdefault(_pair_key(side, sides, allowed), ([], []))[position].append(side)
+    verdict = Verdict([])
+    for new, old in pairs.values():
+        if reason := _why_unpaired(new, old, candidates, baselines) or _why_unlike(new[0], old[0], allowed):
+            verdict.checks.append(Check((new or old)[0].label, "runs", Outcome.INCONCLUSIVE, reason))
+        else:
+            verdict.checks.extend(compare_runs(new[0].label, new[0].runs, old[0].runs, floors or Floors()))
+            verdict.notes.extend(note for note in _notes(new[0], old[0]) if note not in verdict.notes)
+    return verdict
+
+
+def _covers(name: str, key: str) -> bool:
+    """`rate` is short for `load.rate`, and `lab` covers every key under it."""
+    short_key = key.partition(".")[2]
+    return any(f"{full}.".startswith(f"{name}.") for full in (key, short_key, f"pod.{key}"))
+
+
+def _is_allowed(key: str, allowed: Sequence[str]) -> bool:
+    return any(_covers(name, key) for name in allowed)
+
+
+def _check_names(allowed: Sequence[str], sides: Sequence[Side]) -> None:
+    keys = sorted({*LABEL_KEYS, *(key for side in sides for key in side.settings)})
+    for name in allowed:
+        if not any(_covers(name, key) for key in keys):
+            raise InputError(f"--allow-difference: {name!r} is not a setting; choose from {', '.join(keys)}")
+
+
+def _pair_key(side: Side, its_side: Sequence[Side], allowed: Sequence[str]) -> str:
+    """An allowed difference is left out, unless it is also what tells this side's own variants apart."""
+
+    def identity(of: Side) -> dict[str, object]:
+        return {"variant": of.variant, **of.cell}
+
+    names = ["variant" if name in LABEL_KEYS else name.rpartition(".")[2] for name in allowed]
+    kept = {
+        key: value
+        for key, value in identity(side).items()
+        if key not in names or any(identity(other).get(key) != value for other in its_side)
+    }
+    return json.dumps(kept, sort_keys=True)
+
+
+def _why_unpaired(new: list[Side], old: list[Side], candidates: Sequence[Side], baselines: Sequence[Side]) -> str:
+    if not new:
+        return "it is in the baseline and missing from the candidate; run it, or choose variants with --variant"
+    if not old:
+        mend = "save a new baseline, or choose variants with --variant"
+        if len(candidates) == len(baselines) == 1:
+            ours, theirs = ({"variant": side.variant, **side.cell} for side in (new[0], baselines[0]))
+            keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+            mend = f"to compare the two, add --allow-difference {','.join(keys)}"
+        return f"it is missing from the baseline, which has {listed([side.label for side in baselines])}; {mend}"
+    for name, (first, *others) in (("candidate", new), ("baseline", old)):
+        if others:
+            keys = differences(first.settings, others[0].settings)
+            how = describe_differences(first.settings, others[0].settings, keys)
+            return f"the {name}'s runs have unlike settings ({how}); keep each kind in a folder of its own"
+    return ""
+
+
+def _why_unlike(new: Side, old: Side, allowed: Sequence[str]) -> str:
+    if keys := [key for key in differences(new.settings, old.settings) if not _is_allowed(key, allowed)]:
+        how = describe_differences(new.settings, old.settings, keys)
+        return (
+            f"its settings are unlike the baseline's ({how}); if that is meant, add --allow-difference {','.join(keys)}"
+        )
+    ours, theirs = ({run.id for run in side.runs} for side in (new, old))
+    if ours & theirs and ours != theirs:
+        return "some runs are on both sides; give folders that do not hold each other"
+    return ""
+
+
+def _notes(new: Side, old: Side) -> Iterator[str]:
+    if {run.id for run in new.runs} == {run.id for run in old.runs}:
+        yield "The candidate and the baseline are the same runs."
+    if keys := differences(new.settings, old.settings):
+        yield f"Declared differences: {describe_differences(new.settings, old.settings, keys)}."
+    if keys := differences(new.surroundings, old.surroundings):
+        how = describe_differences(new.surroundings, old.surroundings, keys)
+        yield f"The baseline was measured in other surroundings, which can move latency: {how}."

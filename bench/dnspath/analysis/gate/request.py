@@ -1,0 +1,99 @@
+"""What `dnspath gate` was asked, from folders and files to a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dnspath.analysis.gate.baseline import check_baseline
+from dnspath.analysis.gate.limits import check_limits, limit_checks
+from dnspath.analysis.gate.regression import Floors, why_unfit
+from dnspath.analysis.gate.samples import baseline_text, read_baseline, side_of
+from dnspath.analysis.gate.verdict import Check, Outcome, Verdict
+from dnspath.analysis.groups import Group, group_runs
+from dnspath.analysis.output import write_file
+from dnspath.analysis.wording import listed
+from dnspath.errors import InputError
+from dnspath.results.stored import StoredRun, find_runs
+
+
+@dataclass(frozen=True)
+class GateRequest:
+    """None stands for a default. With a baseline, only the limits that are given apply."""
+
+    folder: Path
+    variants: Sequence[str] = ()
+    max_p99_s: float | None = None
+    max_stalled: float | None = None
+    max_failed: float | None = None
+    baseline: Path | None = None
+    baseline_variant: str | None = None
+    allowed: Sequence[str] = ()
+    min_rise: float | None = None
+    min_rise_s: float | None = None
+
+    def judge(self) -> Verdict:
+        runs, missing = _choose(self.folder, self.variants)
+        if self.baseline is None:
+            limits = {"max_p99_s": self.max_p99_s, "max_stalled": self.max_stalled, "max_failed": self.max_failed}
+            verdict = check_limits(runs, **limits)
+        else:
+            verdict = self._compare(group_runs(runs), self.baseline)
+        return Verdict(missing + verdict.checks, verdict.notes)
+
+    def _compare(self, groups: list[Group], baseline: Path) -> Verdict:
+        known = read_baseline(baseline)
+        wanted = [self.baseline_variant] if self.baseline_variant else self.variants
+        baselines = [side for side in known if side.variant in wanted]
+        if self.baseline_variant and not baselines:
+            return Verdict([_missing(self.baseline_variant, baseline, [side.variant for side in known])])
+        if self.baseline_variant and len({group.manifest["variant"] for group in groups}) > 1:
+            raise InputError("--baseline-variant compares one variant with another; name the other with --variant")
+        floors = Floors(
+            p99_relative=Floors.p99_relative if self.min_rise is None else self.min_rise,
+            p99_ms=Floors.p99_ms if self.min_rise_s is None else self.min_rise_s * 1000,
+        )
+        allowed = [*self.allowed, *(["variant"] if self.baseline_variant else [])]
+        verdict = check_baseline(list(map(side_of, groups)), baselines or known, allowed=allowed, floors=floors)
+        limits = (self.max_p99_s, self.max_stalled, self.max_failed)
+        if any(limit is not None for limit in limits):
+            verdict.checks.extend(check for group in groups for check in limit_checks(group, *limits))
+        return verdict
+
+
+def _missing(variant: str, place: Path, known: Sequence[str]) -> Check:
+    reason = f"it is missing from {place}, which has {listed(list(dict.fromkeys(known)), most=10)}"
+    return Check(variant, "runs", Outcome.INCONCLUSIVE, reason)
+
+
+def _choose(folder: Path, variants: Sequence[str]) -> tuple[list[StoredRun], list[Check]]:
+    runs = find_runs(folder)
+    known = [run.manifest["variant"] for run in runs]
+    chosen = [run for run in runs if not variants or run.manifest["variant"] in variants]
+    return chosen, [_missing(variant, folder, known) for variant in variants if variant not in known]
+
+
+def save_baseline(folder: Path, file: Path, variants: Sequence[str]) -> None:
+    """Refuses runs that could never give a verdict, and a file that is something else."""
+    runs, missing = _choose(folder, variants)
+    groups = group_runs(runs)
+    sides = [side_of(group) for group in groups]
+    reasons = [(check.label, check.reason) for check in missing]
+    reasons += [(group.label, f"its runs have unlike settings ({group.unlike})") for group in groups if group.unlike]
+    reasons += [(side.label, why_unfit(side.runs, "baseline")) for side in sides]
+    for label, reason in reasons:
+        if reason:
+            raise InputError(f"{label} cannot be saved as a baseline: {reason}")
+    if file.is_file() and file.stat().st_size and not _is_baseline(file):
+        raise InputError(f"{file} exists and is not a baseline; give --save-baseline another name")
+    write_file(file, baseline_text(sides))
+
+
+def _is_baseline(file: Path) -> bool:
+    """Even a damaged one, so that it can be saved again."""
+    try:
+        with file.open("rb") as stream:
+            return b'"dnspath_baseline"' in stream.read(4096).replace(b"\0", b"")
+    except OSError:
+        return False

@@ -1,0 +1,98 @@
+"""What the gate decided, check by check."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from dnspath.analysis.tables import Table, figure
+from dnspath.analysis.terminal import format_table, wrap
+from dnspath.analysis.wording import counted
+from dnspath.units import format_ms, format_share
+
+MIN_LOOKUPS = 2000
+SIGNIFICANT = 0.01
+
+
+class Outcome(StrEnum):
+    PASS = "pass"
+    REGRESSION = "regression"
+    INCONCLUSIVE = "inconclusive"
+    SKIPPED = "skipped"  # a check only: another one stands in for it
+
+
+@dataclass(frozen=True)
+class Check:
+    """`p99` metrics are in milliseconds; `stalled` and `failed` are shares of one; `runs` has no figures."""
+
+    label: str
+    metric: str
+    outcome: Outcome
+    reason: str = ""
+    value: float | None = None
+    limit: float | None = None
+    baseline: float | None = None
+    p_value: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.metric.replace("_", " ") + (" limit" if self.limit is not None else "")
+
+    def write(self, number: float | None) -> str:
+        return write_metric(self.metric, number)
+
+
+def write_metric(metric: str, number: float | None) -> str:
+    return figure(number, format_ms if metric.startswith("p99") else format_share)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    checks: list[Check]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def outcome(self) -> Outcome:
+        """A regression in one variant stands even if another could not be judged."""
+        outcomes = {check.outcome for check in self.checks}
+        if Outcome.REGRESSION in outcomes:
+            return Outcome.REGRESSION
+        return Outcome.INCONCLUSIVE if Outcome.INCONCLUSIVE in outcomes or not outcomes else Outcome.PASS
+
+    @property
+    def exit_code(self) -> int:
+        return {Outcome.PASS: 0, Outcome.REGRESSION: 1, Outcome.INCONCLUSIVE: 3}[self.outcome]
+
+    @property
+    def headline(self) -> str:
+        judged = [check for check in self.checks if check.outcome != Outcome.SKIPPED]
+        alike = sum(check.outcome == self.outcome for check in judged)
+        return f"Gate: {self.outcome.upper()} ({alike} of {counted(len(judged), 'check')})"
+
+    @property
+    def reasons(self) -> list[str]:
+        return [f"{check.label}, {check.name}: {check.reason}." for check in self.checks if check.reason]
+
+    @property
+    def table(self) -> Table:
+        columns = {
+            "variant": [check.label for check in self.checks],
+            "check": [check.name for check in self.checks],
+            "result": [check.outcome.value for check in self.checks],
+            "measured": [check.write(check.value) for check in self.checks],
+        }
+        if any(check.baseline is not None for check in self.checks):
+            columns["baseline"] = [check.write(check.baseline) for check in self.checks]
+            columns["p"] = [figure(check.p_value, _write_p) for check in self.checks]
+        if any(check.limit is not None for check in self.checks):
+            columns["limit"] = [check.write(check.limit) for check in self.checks]
+        return Table(list(columns), list(zip(*columns.values(), strict=True)), text_columns=3)
+
+    @property
+    def text(self) -> str:
+        reasons = [wrap(reason, "- ") for reason in self.reasons] + [wrap(note, "Note: ") for note in self.notes]
+        return "\n\n".join(filter(None, [format_table(self.table), "\n".join(reasons), self.headline]))
+
+
+def _write_p(p_value: float) -> str:
+    return "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
