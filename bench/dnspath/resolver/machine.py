@@ -24,8 +24,11 @@ class Network(Protocol):
     def new_id(self) -> int:
         """A query id that differs from the previous one."""
 
-    def open_udp(self, server: str, *, connected: bool) -> int:
-        """An unconnected channel sees no ICMP errors, and may send to any server."""
+    def open_udp(self, server: str, *, connected: bool, all_errors: bool = False) -> int:
+        """An unconnected channel sees no ICMP errors, and may send to any server; if `server` is IPv6, to IPv4 too.
+
+        A connected one sees "port unreachable", and with `all_errors` (IP_RECVERR) host and network errors as well.
+        """
 
     def open_tcp(self, server: str) -> int:
         """Connects in the background. Messages sent meanwhile are queued; a refusal arrives as `Broken`."""

@@ -1,0 +1,64 @@
+"""What a resolver made of its resolv.conf."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAX_NAMESERVERS = 3
+MAX_FILE_BYTES = 1024 * 1024
+
+_C_NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,32}|[1-9][0-9]{0,10}")
+
+
+class Remark(NamedTuple):
+    """Something that the resolver reads in a way that the file's author probably did not mean."""
+
+    code: str
+    line: int | None
+    cause: str
+    fix: str
+    breaks: bool = False  # lookups that the author expects to work will fail
+
+    def __str__(self) -> str:
+        return f"{f'line {self.line}: ' if self.line else ''}{self.cause}; {self.fix}"
+
+
+@dataclass(frozen=True)
+class ResolverConfig:
+    """Text holds the file's bytes as Latin-1, since resolvers send what they read without decoding it."""
+
+    nameservers: tuple[str, ...]
+    search: tuple[str, ...]
+    ndots: int
+    timeout_s: int
+    attempts: int
+    flags: frozenset[str]  # the options without a value that this resolver obeys
+    falls_back: bool  # its nameserver is one that the file does not name
+    remarks: tuple[Remark, ...] = ()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(map(str, self.remarks))
+
+
+def parse_address(text: str) -> str | None:
+    """An address in its standard form, as Go reads one. An IPv4-mapped address is IPv4 on the wire."""
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return None
+    return str(getattr(address, "ipv4_mapped", None) or address)
+
+
+def parse_c_address(text: str) -> str | None:
+    """An address as C libraries read one: `inet_aton` also takes 10.1, 0x7f000001, and 010 as eight."""
+    parts = text.split(".")
+    if len(parts) > 4 or not all(map(_C_NUMBER.fullmatch, parts)):
+        return parse_address(text.removesuffix("%")) if ":" in text else None
+    *bytes_, rest = (int(part, 16 if part[1:2] in ("x", "X") else 8 if part[0] == "0" else 10) for part in parts)
+    if any(byte > 255 for byte in bytes_) or rest >= 256 ** (4 - len(bytes_)):
+        return None
+    return str(ipaddress.IPv4Address(bytes(bytes_) + rest.to_bytes(4 - len(bytes_))))

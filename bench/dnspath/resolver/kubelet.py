@@ -1,0 +1,149 @@
+"""A pod's resolv.conf, as kubelet composes it and the container runtime writes it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from dnspath.errors import InputError
+from dnspath.resolver.config import MAX_NAMESERVERS, Remark, parse_address
+from dnspath.resolver.message import MAX_NAME_TEXT
+from dnspath.scenario.pod import Pod
+
+MAX_SEARCH_DOMAINS = 32
+MAX_SEARCH_CHARACTERS = 2048
+
+
+@dataclass
+class DnsSettings:
+    """The three lists that kubelet hands to the runtime, and what it had to leave out on the way."""
+
+    nameservers: list[str] = field(default_factory=list)
+    search: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        lines = [("search", self.search), *(("nameserver", [s]) for s in self.nameservers), ("options", self.options)]
+        return "".join(f"{keyword} {' '.join(words)}\n" for keyword, words in lines if words)
+
+
+def _option_name(option: str) -> str:
+    return option.partition(":")[0]
+
+
+def _merge_options(*lists: Iterable[str]) -> list[str]:
+    return list({_option_name(option): option.removesuffix(":") for options in lists for option in options}.values())
+
+
+def _without_repeats(*lists: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def read_node_file(text: str, source: str = "the node's resolv.conf") -> DnsSettings:
+    """Kubelet's own dialect: it forgives indentation and CR LF, ignores `domain`, and checks no address."""
+    node = DnsSettings()
+    for number, line in enumerate(text.split("\n"), 1):
+        keyword, *words = line.split() or [""]
+        if keyword == "nameserver":
+            if not words:
+                raise InputError(
+                    f"{source}, line {number}: nameserver has no address, so kubelet would start no pod; "
+                    "add the address or remove the line"
+                )
+            node.nameservers.append(words[0])
+        elif keyword == "search":
+            node.search = [word.removesuffix(".") for word in words if word != "."]
+        elif keyword == "options":
+            node.options = _merge_options(node.options, words)
+    return node
+
+
+def _check_as_api_server(pod: Pod) -> None:
+    extra = pod.dns_config
+    if pod.dns_policy == "None" and not extra.nameservers:
+        raise InputError("pod.dns_config.nameservers: dnsPolicy None needs a nameserver; add one")
+    for key, size, limit, unit in (
+        ("nameservers", len(extra.nameservers), MAX_NAMESERVERS, "addresses"),
+        ("searches", len(extra.searches), MAX_SEARCH_DOMAINS, "domains"),
+        ("searches", len(" ".join(extra.searches)), MAX_SEARCH_CHARACTERS, "characters"),
+    ):
+        if size > limit:
+            raise InputError(f"pod.dns_config.{key}: Kubernetes rejects {size} {unit}; give at most {limit}")
+
+
+def _by_policy(pod: Pod, node: DnsSettings | None, cluster_dns: Sequence[str]) -> DnsSettings:
+    if pod.dns_policy == "None":
+        return DnsSettings()
+    remarks = []
+    if pod.dns_policy == "ClusterFirst" and pod.host_network:
+        cause = "with hostNetwork, dnsPolicy ClusterFirst gives the pod the node's resolver, so Service names fail"
+        remarks.append(Remark("host-network", None, cause, "set dnsPolicy: ClusterFirstWithHostNet", breaks=True))
+    elif pod.dns_policy != "Default":
+        if servers := [address for address in map(parse_address, cluster_dns) if address]:
+            search, domain = node.search if node else [], pod.cluster_domain
+            if domain:
+                search = _without_repeats((f"{pod.namespace}.svc.{domain}", f"svc.{domain}", domain), search)
+            return DnsSettings(servers, list(search), ["ndots:5"])
+        cause = "kubelet has no cluster DNS address, so the pod gets the node's resolver (MissingClusterDNS)"
+        remarks.append(Remark("missing-cluster-dns", None, cause, "set kubelet's --cluster-dns", breaks=True))
+    node = node or DnsSettings(["127.0.0.1"], ["."])
+    return DnsSettings(list(node.nameservers), list(node.search), list(node.options), remarks)
+
+
+def _apply_limits(settings: DnsSettings) -> None:
+    if dropped := settings.nameservers[MAX_NAMESERVERS:]:
+        cause = f"kubelet keeps {MAX_NAMESERVERS} nameservers and drops {', '.join(dropped[:5])} (DNSConfigForming)"
+        settings.remarks.append(Remark("too-many-nameservers", None, cause, "list fewer on the node or in dnsConfig"))
+        del settings.nameservers[MAX_NAMESERVERS:]
+    kept = [domain for domain in settings.search[:MAX_SEARCH_DOMAINS] if len(domain) <= MAX_NAME_TEXT]
+    while len(" ".join(kept)) > MAX_SEARCH_CHARACTERS:
+        kept.pop()
+    if len(kept) < len(settings.search):
+        cause = (
+            f"kubelet keeps {len(kept)} of {len(settings.search)} search domains, since it allows "
+            f"{MAX_SEARCH_DOMAINS}, of {MAX_NAME_TEXT} characters each and {MAX_SEARCH_CHARACTERS} in all "
+            "(DNSConfigForming)"
+        )
+        settings.remarks.append(
+            Remark("too-many-search-domains", None, cause, "list fewer on the node or in dnsConfig")
+        )
+        settings.search = kept
+
+
+def compose(pod: Pod, node_resolv_conf: str | None, cluster_dns: Sequence[str]) -> DnsSettings:
+    """What kubelet gives the pod. None for the node's file stands for kubelet's `--resolv-conf=""`."""
+    _check_as_api_server(pod)
+    settings = _by_policy(pod, None if node_resolv_conf is None else read_node_file(node_resolv_conf), cluster_dns)
+    extra = pod.dns_config
+    if extra.nameservers or extra.searches or extra.options:
+        settings.nameservers = _without_repeats(settings.nameservers, extra.nameservers)
+        settings.search = _without_repeats(settings.search, extra.searches)
+        settings.options = _merge_options(settings.options, extra.options)
+    _apply_limits(settings)
+    return settings
+
+
+def with_overrides(resolv_conf: str, pod: Pod) -> str:
+    """Lays the pod's `ndots`, `search` and `options` over a file, and leaves its other lines as they are."""
+    options = _merge_options(pod.options, [] if pod.ndots is None else [f"ndots:{pod.ndots}"])
+    if not options and pod.search is None:
+        return resolv_conf
+    replaced = {_option_name(option) for option in options}
+    lines = []
+    for line in resolv_conf.removesuffix("\n").split("\n") if resolv_conf else ():
+        keyword, *words = line.split() or [""]
+        if keyword in ("search", "domain") and pod.search is not None:
+            continue
+        if keyword == "options" and (gone := {word for word in words if _option_name(word) in replaced}):
+            if gone.issuperset(words):
+                continue
+            line = re.sub(r"[ \t]+(\S+)", lambda match: "" if _option_name(match[1]) in replaced else match[0], line)
+        lines.append(line + "\n")
+    return "".join(lines) + DnsSettings([], list(pod.search or ()), options).text
+
+
+def pod_resolv_conf(pod: Pod, node_resolv_conf: str | None, cluster_dns: Sequence[str]) -> str:
+    return with_overrides(compose(pod, node_resolv_conf, cluster_dns).text, pod)

@@ -1,0 +1,215 @@
+"""Where a resolver's reading of resolv.conf is probably not what the file's author meant."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+
+from dnspath.resolver import dialects, message
+from dnspath.resolver.config import MAX_NAMESERVERS, Remark, ResolverConfig, parse_address, parse_c_address
+
+_KEYWORDS = ("nameserver", "search", "domain", "options", "sortlist", "lookup")
+_UTF8_MARK = "\xef\xbb\xbf"
+_WORD = re.compile(r"[^ \t\r\v\f]+")
+_MAX_REMARKS = 20
+_HARMLESS_TO_IGNORE = ("no-reload", "trust-ad", "debug", "inet6", "no-check-names")
+_TO_UNIX = "save it with Unix line endings, as dos2unix does"
+
+
+def quote(text: str) -> str:
+    """The file's text for a message: short, and with no control characters."""
+    shown = text.encode("latin-1", "replace").decode(errors="replace")
+    return repr(shown if len(shown) <= 60 else shown[:57] + "...")
+
+
+def _suggest(word: str, known: list[str], otherwise: str) -> str:
+    close = difflib.get_close_matches(word[:40].lower(), known, n=1, cutoff=0.7)
+    return f"did you mean {close[0]}?" if close else otherwise
+
+
+def _before_comment(words: list[str]) -> list[str]:
+    return list(itertools.takewhile(lambda word: word[0] not in "#;", words))
+
+
+class _Review:
+    def __init__(self, profile: str, config: ResolverConfig) -> None:
+        self._profile, self._config = profile, config
+        self._is_musl = profile.startswith("musl")
+        self._servers: list[str] = []
+        self._number = 0
+        self.search_line: int | None = None
+        self._search_remarks: list[Remark] = []  # only the last list counts
+
+    def _remark(self, code: str, cause: str, fix: str, *, breaks: bool = False) -> Remark:
+        return Remark(code, self._number, cause, fix, breaks)
+
+    def lines(self, text: str) -> Iterator[Remark]:
+        for self._number, line in enumerate(text.split("\n"), 1):
+            yield from self._line(line)
+        yield from self._search_remarks
+
+    def _line(self, line: str) -> Iterator[Remark]:
+        keyword, *words = _WORD.findall(line.removeprefix(_UTF8_MARK)) or ["#"]
+        if keyword[0] in "#;":
+            return
+        if skipped := self._why_skipped(line, keyword):
+            yield skipped
+        elif keyword == "nameserver":
+            yield from self._nameserver(line, words)
+        elif keyword == "options":
+            yield from self._options(line, words)
+        elif keyword in ("search", "domain") and (words or self._profile != "glibc"):
+            if self.search_line:
+                cause = f"this {keyword} line replaces the list of line {self.search_line}"
+                yield self._remark("search-replaced", cause, "put every domain on one search line")
+            self.search_line = self._number
+            self._search_remarks = list(self._search(line, keyword, words))
+
+    def _why_skipped(self, line: str, keyword: str) -> Remark | None:
+        skips = f"{self._profile} skips this line"
+        loses_search = keyword.lower() in ("search", "domain") and not self._config.search
+        if keyword.lower() not in _KEYWORDS:
+            fix = _suggest(keyword, list(_KEYWORDS), "start it with # if it is a comment")
+            return self._remark("unknown-keyword", f"{skips}, since {quote(keyword)} is not a keyword", fix)
+        if line.startswith(_UTF8_MARK):
+            code, why, fix = "byte-order-mark", "it starts with a byte-order mark", "save the file without one"
+        elif keyword != keyword.lower():
+            code, why, fix = "keyword-case", "keywords are lower case", f"write {keyword.lower()}"
+        elif not line.startswith(keyword) and self._profile != "go":
+            code, why, fix = "indented-line", "it is indented", "start it in the first column"
+        elif self._is_musl and len(line) > dialects.MUSL_LINE_LIMIT:
+            code, why = "musl-long-line", f"it has {len(line)} characters and musl reads {dialects.MUSL_LINE_LIMIT}"
+            fix = "shorten the search list, or use an image with glibc" if loses_search else "shorten it"
+        else:
+            return None
+        loss = ", so it has no search list and short names fail" if loses_search else ""
+        return self._remark(code, f"{skips} because {why}{loss}", fix, breaks=loses_search)
+
+    def _nameserver(self, line: str, words: list[str]) -> Iterator[Remark]:
+        word = words[0] if words else ""
+        address = parse_address(word) if self._profile == "go" else parse_c_address(word)
+        if address and self._profile == "glibc" and f"{word}\r" in line:
+            cause = f"the line ends in CR LF, so glibc rejects the address {address}"
+            yield self._remark("crlf", cause, _TO_UNIX, breaks=self._config.falls_back)
+        elif address is None:
+            cause = f"{self._profile} skips the nameserver {quote(word)}, which is not an IP address"
+            yield self._remark("bad-nameserver", cause, "give one address a line, with no name, port or comma")
+        else:
+            if address != parse_address(word):
+                cause = f"{self._profile} reads {quote(word)} as {address}"
+                yield self._remark("odd-nameserver", cause, "write four decimal numbers with no leading zeros")
+            if len(self._servers) >= MAX_NAMESERVERS:
+                cause = f"{address} is never asked, since resolvers use the first {MAX_NAMESERVERS} nameservers"
+                yield self._remark("too-many-nameservers", cause, "remove it, or move it up")
+            elif address in self._servers:
+                yield self._remark("repeated-nameserver", f"{address} is listed twice", "remove one")
+            self._servers.append(address)
+            if len(_before_comment(words)) > 1:
+                cause = f"{self._profile} reads only the first address on a line"
+                yield self._remark("bad-nameserver", cause, "give each nameserver a line of its own")
+
+    def _search(self, line: str, keyword: str, words: list[str]) -> Iterator[Remark]:
+        if keyword == "domain" and not self._is_musl:
+            if len(_before_comment(words)) > 1:
+                yield self._remark("domain-list", f"{self._profile} takes one name from a domain line", "write search")
+            words = words[:1]
+        domains = _before_comment(words)
+        if comment := words[len(domains) :]:
+            cause = f"a search line has no comments, so {self._profile} takes {quote(' '.join(comment))} for domains"
+            yield self._remark("trailing-comment", cause, "move the comment to a line of its own")
+        if self._profile == "glibc" and self._config.search and self._config.search[-1].endswith("\r"):
+            cause = f"the line ends in CR LF, so glibc searches {quote(self._config.search[-1])}, which matches nothing"
+            yield self._remark("crlf", cause, _TO_UNIX, breaks=True)
+        seen = set()
+        for domain in domains:
+            if domain == ".":
+                yield from self._root_domain()
+            elif not self._is_domain(domain):
+                ends = self._profile in ("glibc", "musl-1.2.3") and not message.encode_name(domain)
+                cause = f"{quote(domain)} is not a domain" + (f", and {self._profile} ends its search there" * ends)
+                fix = "separate domains with spaces" if "," in domain else "correct or remove it"
+                yield self._remark("bad-search-domain", cause, fix, breaks=ends or "," in domain)
+            elif domain.lower().strip(".") in seen:
+                yield self._remark("repeated-search-domain", f"{quote(domain)} is searched twice", "remove one")
+            seen.add(domain.lower().strip("."))
+
+    def _is_domain(self, domain: str) -> bool:
+        domain = domain.removeprefix(".") if self._profile == "glibc" else domain
+        return bool(re.fullmatch(r"[A-Za-z0-9_.-]+", domain) and message.encode_name(domain))
+
+    def _root_domain(self) -> Iterator[Remark]:
+        if self._profile == "musl-1.2.3":
+            cause = "`.` in the search list makes musl up to 1.2.3 send a malformed query, and the lookup fails there"
+            fix = "remove the dot (kubelet does from 1.25.1), or use Alpine 3.18 or later"
+            yield self._remark("search-root", cause, fix, breaks=True)
+
+    def _options(self, line: str, words: list[str]) -> Iterator[Remark]:
+        options = _before_comment(words)
+        known = [*dialects.GLIBC_FLAGS, *dialects.GO_FLAGS, *dialects.DEFAULTS]
+        if hidden := [word for word in words[len(options) :] if word.partition(":")[0] in known]:
+            cause = f"an options line has no comments, so {self._profile} still reads {quote(' '.join(hidden))}"
+            yield self._remark("trailing-comment", cause, "move the comment to a line of its own")
+        names = [word.partition(":")[0] for word in options]
+        for name in dialects.DEFAULTS if self._is_musl else ():
+            if names.count(name) > 1:
+                cause = f"musl takes the first {name} on a line, where glibc and Go take the last"
+                yield self._remark("repeated-option", cause, "keep one")
+        obeyed = {"glibc": dialects.GLIBC_FLAGS, "go": dialects.GO_FLAGS}.get(self._profile, {})
+        for name, word in zip(names, options, strict=True):
+            if name in dialects.DEFAULTS:
+                yield from self._number_option(name, word)
+            elif word in obeyed or word in _HARMLESS_TO_IGNORE:
+                continue
+            elif word in known:
+                yield self._remark("ignored-option", f"{self._profile} ignores the option {word}", "do not rely on it")
+            else:
+                spellings = [*obeyed, *(f"{name}:N" for name in dialects.DEFAULTS)]
+                fix = "separate options with spaces" if "," in word else _suggest(word, spellings, "remove it")
+                yield self._remark("unknown-option", f"{quote(word)} is not an option of {self._profile}", fix)
+
+    def _number_option(self, name: str, word: str) -> Iterator[Remark]:
+        value = word.partition(":")[2]
+        limits = {"glibc": dialects.GLIBC_LIMITS, "go": {"ndots": 15}}.get(self._profile, dialects.MUSL_LIMITS)
+        if not re.fullmatch(r"[0-9]{1,9}", value):
+            used = {"ndots": self._config.ndots, "timeout": self._config.timeout_s, "attempts": self._config.attempts}
+            cause = f"{quote(word)} is not {name}: and a whole number, and {self._profile} ends up with {used[name]}"
+            yield self._remark("bad-option", cause, f"write it like {name}:2, with spaces between options")
+        elif int(value) > limits.get(name, int(value)):
+            yield self._remark("capped-option", f"{self._profile} lowers {word} to {limits[name]}", "write that")
+
+
+def _whole_file(profile: str, text: str, config: ResolverConfig) -> Iterator[Remark]:
+    if config.falls_back:
+        cause = f"{profile} finds no nameserver in the file and falls back to {' and '.join(config.nameservers)}"
+        yield Remark("no-nameserver", None, cause, "add or mend a line like `nameserver 10.96.0.10`", breaks=True)
+    if "\0" in text:
+        yield Remark("not-text", None, "the file holds NUL bytes, as UTF-16 does", "save it as plain ASCII text")
+    elif re.search(r"\r[^\r\n]", text):
+        yield Remark("crlf", None, "lines end in a lone CR, so resolvers see them as one line", _TO_UNIX)
+    is_musl = profile.startswith("musl")
+    if not config.attempts:
+        effect = "divide by zero, which kills the process" if is_musl else "send nothing, so every lookup fails"
+        yield Remark("no-attempts", None, f"attempts:0 makes {profile} {effect}", "set attempts:2", breaks=True)
+    elif is_musl and not config.timeout_s:
+        cause = "timeout:0 makes musl send nothing, so every lookup fails"
+        yield Remark("no-timeout", None, cause, "set timeout:1 or more", breaks=True)
+
+
+def _surroundings(profile: str, config: ResolverConfig, environ: Mapping[str, str], listed: bool) -> Iterator[Remark]:
+    for variable, effect in (("LOCALDOMAIN", "replaces the search list"), ("RES_OPTIONS", "adds options")):
+        if profile == "glibc" and variable in environ:
+            cause = f"{variable}={quote(environ[variable])} in the environment {effect}"
+            yield Remark("environment", None, cause, "unset it to follow the file alone")
+    if config.search and not listed and not (profile == "glibc" and "LOCALDOMAIN" in environ):
+        cause = f"with no search line, {profile} searches {quote(config.search[0])}, from the host's name"
+        yield Remark("search-from-hostname", None, cause, "add a search line to choose the list")
+
+
+def review(profile: str, text: str, config: ResolverConfig, environ: Mapping[str, str]) -> tuple[Remark, ...]:
+    lines = _Review(profile, config)
+    by_line = [] if "\0" in text else list(itertools.islice(lines.lines(text), _MAX_REMARKS))
+    by_line.sort(key=lambda remark: remark.line or 0)
+    listed = lines.search_line is not None or len(by_line) == _MAX_REMARKS
+    return (*by_line, *_whole_file(profile, text, config), *_surroundings(profile, config, environ, listed))

@@ -1,0 +1,62 @@
+"""What the profiles have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import lru_cache
+
+from dnspath.resolver.config import ResolverConfig, parse_c_address
+from dnspath.resolver.machine import AAAA, A, Lookup, Network, Outcome, Result, ThreadState
+
+ADDRESS_TYPES = ((A, AAAA), (A,), (AAAA,))
+NOT_SENT = Result(Outcome.ERROR)
+REMEMBERED_NAMES = 4096  # each profile keeps the search walk of this many recent names
+
+
+class Stub(ABC):
+    """A `machine.Resolver` with the configuration that it read."""
+
+    merges_lookups = False
+    tells_nodata = True  # False where the application hears "no such host" for NODATA and NXDOMAIN alike
+
+    def __init__(self, config: ResolverConfig) -> None:
+        self.config = config
+
+    @property
+    def nameservers(self) -> tuple[str, ...]:
+        return self.config.nameservers
+
+    @property
+    def repeatable(self) -> bool:
+        return "rotate" not in self.config.flags or len(self.nameservers) == 1
+
+    def is_serial(self, thread: ThreadState) -> bool:
+        return "single-request" in self.config.flags
+
+    @abstractmethod
+    def lookup(self, network: Network, thread: ThreadState, name: str, types: tuple[int, ...]) -> Lookup: ...
+
+    @abstractmethod
+    def candidates(self, name: str) -> tuple[str, ...]:
+        """The names that an address lookup asks, in order, while each is NXDOMAIN. They have no final dot."""
+
+
+def as_bytes_text(name: str) -> str:
+    """The name with one character for each byte that an application would pass."""
+    return name if name.isascii() else name.encode(errors="surrogateescape").decode("latin-1")
+
+
+def could_be_address(name: str) -> bool:
+    return name[:1].isdigit() or ":" in name
+
+
+def literal_result(address: str, types: tuple[int, ...]) -> Result:
+    """A name that is an address is its own answer, with no query."""
+    fits = (AAAA if ":" in address else A) in types
+    return Result(Outcome.ANSWER, (address,)) if fits else Result(Outcome.NODATA)
+
+
+@lru_cache(maxsize=REMEMBERED_NAMES)
+def c_literal(name: str, types: tuple[int, ...]) -> Result | None:
+    address = parse_c_address(name) if could_be_address(name) and types in ADDRESS_TYPES else None
+    return literal_result(address, types) if address else None
