@@ -1,0 +1,113 @@
+"""The capture process: one or more points, read in turn until it is told to stop."""
+
+from __future__ import annotations
+
+import gc
+import os
+import time
+from pathlib import Path
+
+from dnspath.observe.child import Orders, inside
+from dnspath.observe.plan import CapturePlan
+from dnspath.observe.point import Point
+from dnspath.observe.ring import HANDED_OVER_WITHIN_S
+from dnspath.results.recorder import Recorder, now_us, read_load_facts
+
+_FLUSH_EVERY_S = 0.5
+_LAST_REPLIES_S = 0.02
+_ONGOING_LAST_REPLIES_S = 2.0  # CoreDNS waits this long for an upstream
+_DRAIN_WITHIN_S = 10
+
+
+def _open(plan: CapturePlan, run_dir: Path) -> Point | None:
+    try:
+        with inside(plan.netns_descriptor):
+            return Point(plan, run_dir)
+    except PermissionError:
+        reason = "capturing packets needs root or CAP_NET_RAW; in a pod, run as root and add the NET_RAW capability"
+    except OSError as error:
+        reason = f"cannot capture on {', '.join(plan.interfaces) or 'this host'}: {error.strerror or error}"
+    recorder = Recorder(run_dir, f"capture {plan.point}")
+    recorder.note({"not_measured": {"capture" if plan.role == "client" else f"capture at {plan.point}": reason}})
+    recorder.finish()
+    return None
+
+
+def _timeout_s(resolv_conf: str | None) -> float | None:
+    from dnspath.resolver.profiles import load_resolver
+
+    return None if resolv_conf is None else max(1.0, load_resolver("glibc", resolv_conf.encode()).config.timeout_s)
+
+
+class _Watch:
+    def __init__(self, points: list[Point], run_dir: Path) -> None:
+        self._points, self._run_dir = points, run_dir
+        self._knows_window = False
+        self._flush_at_s = 0.0
+
+    def step(self) -> None:
+        # The load writes its window before its first lookup, so no packet of its is read before this sees it.
+        waiting = [point for point in self._points if point.socket.has_block]
+        if not self._knows_window:
+            self._learn_window()
+        for point in waiting:
+            point.read()
+        if time.monotonic() >= self._flush_at_s:
+            self._flush_at_s = time.monotonic() + _FLUSH_EVERY_S
+            self.flush()
+        if not waiting:
+            time.sleep(HANDED_OVER_WITHIN_S / 2)
+
+    def flush(self) -> None:
+        for point in self._points:
+            point.flush()
+
+    def finish(self) -> None:
+        """Reads what the kernel holds, and waits a little for the replies that are on their way."""
+        stopped_us, stopped_s = now_us(), time.monotonic()
+        for point in self._points:
+            point.matcher.count_until_us = stopped_us
+        time.sleep(_LAST_REPLIES_S)
+        self._drain()
+        ongoing = [point for point in self._points if point.plan.ongoing]
+        while time.monotonic() - stopped_s < _ONGOING_LAST_REPLIES_S and any(
+            point.matcher.awaits_replies for point in ongoing
+        ):
+            self.step()
+        for point in self._points:
+            point.finish()
+
+    def _drain(self) -> None:
+        deadline_s = time.monotonic() + _DRAIN_WITHIN_S
+        targets = {point: point.count_taken() for point in self._points}
+        while any(point.packets_read < taken for point, taken in targets.items()) and time.monotonic() < deadline_s:
+            self.step()
+
+    def _learn_window(self) -> None:
+        facts = read_load_facts(self._run_dir)
+        if "window" in facts:
+            self._knows_window = True
+            timeout_s = _timeout_s(facts.get("resolv_conf"))
+            for point in self._points:
+                point.matcher.count_from(facts["window"]["measure_from_us"])
+                point.matcher.set_timeout(timeout_s)
+
+
+def main() -> None:
+    orders = Orders()
+    gc.disable()  # nothing here makes cycles, and a collection of many open queries would hold the reading up
+    points = [point for plan in orders.plans if (point := _open(CapturePlan(*plan), orders.run_dir))]
+    watch = _Watch(points, orders.run_dir)
+    watch.flush()
+    orders.say_ready()
+    while points and not orders.stopping:
+        if orders.orphaned:
+            watch.flush()
+            return
+        watch.step()
+    watch.finish()
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # spares freeing every open query one by one

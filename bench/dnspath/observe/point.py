@@ -1,0 +1,209 @@
+"""One capture point: its socket, its counts, its pcap file and its share of the run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import itertools
+import json
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+from dnspath.observe.bpf import LOOPBACK_LINK
+from dnspath.observe.plan import ALL_INTERFACES, CapturePlan
+from dnspath.observe.ring import RingSocket, read_source
+from dnspath.observe.selection import query_test
+from dnspath.observe.table import links_up
+from dnspath.packets.copies import Place
+from dnspath.packets.decode import Decoder
+from dnspath.packets.exchange import Loss
+from dnspath.packets.links import direction_of, numbered_interface
+from dnspath.packets.matching import OTHER_SERVERS, Matcher
+from dnspath.packets.rows import loss_row
+from dnspath.packets.text import address_text
+from dnspath.packets.writer import PcapWriter, cooked_header
+from dnspath.results.layout import CAPTURES, PARTS
+from dnspath.results.recorder import Recorder, now_us
+
+MAX_LOSS_ROWS = 200_000
+_MAX_OPEN_ROWS = 2_000
+_RING_BYTES = {"client": 64 << 20}  # some four seconds at 80,000 packets a second
+_OTHER_RING_BYTES = 32 << 20
+
+
+def _own_addresses() -> set[str]:
+    """Those of the calling thread's network namespace."""
+    tables = Path("/proc/thread-self/net")
+    addresses = set()
+    with contextlib.suppress(OSError):
+        addresses.update(re.findall(r"(\S+)\n\s+/32 host LOCAL", (tables / "fib_trie").read_text()))
+        addresses.update(
+            str(ipaddress.IPv6Address(int(line.split()[0], 16)))
+            for line in (tables / "if_inet6").read_text().splitlines()
+        )
+    return addresses
+
+
+class Point:
+    """Make it inside its network namespace. It raises OSError if it cannot capture there."""
+
+    def __init__(self, plan: CapturePlan, run_dir: Path) -> None:
+        self.plan = plan
+        everywhere = plan.interfaces in ([], [ALL_INTERFACES])
+        # NAT can send a query out of any interface, whatever the route to its server says. With one link there is
+        # no other on which to see the same packet again.
+        self._sees_copies = everywhere and (bool(plan.interfaces) or len(links_up()) > 1)
+        self.socket = RingSocket(
+            [] if everywhere else plan.interfaces,
+            only_ttl=plan.only_ttl,
+            ring_bytes=_RING_BYTES.get(plan.role, _OTHER_RING_BYTES),
+        )
+        self._addresses = _own_addresses()
+        self._names = dict(socket.if_nameindex())
+        wants = query_test(plan)
+        self.matcher = Matcher(self._report, wants=wants)
+        self._decoder = Decoder(self.matcher, only_known_tcp=wants is not None)
+        stem = re.sub(r"[^A-Za-z0-9_.-]", "_", plan.point)
+        self._pcap_name = f"{CAPTURES}/{stem}.pcap"
+        self._pcap = PcapWriter(run_dir / self._pcap_name, plan.cap_bytes)
+        self._open_rows = run_dir / PARTS / f"losses.open-{stem}.jsonl"
+        self._recorder = Recorder(run_dir, f"capture {plan.point}")
+        self._sources: dict[bytes, tuple[bytes, Place | None]] = {}
+        self._seen_interfaces: dict[str, str] = {}
+        self._rows: list[dict[str, Any]] = []
+        self._rows_reported = 0
+        self._by_server: dict[str, int] = {}
+        self._dropped = 0
+        self.packets_read = self._packets_taken = 0
+        self._began_us = self._checked_us = self._read_until_us = now_us()
+
+    def read(self) -> None:
+        """Reads the block of packets that the socket has ready."""
+        packets = self.socket.take_block()
+        self.count_taken()
+        feed, pcap, sources = self._decoder.feed, self._pcap, self._sources
+        for time_us, packet, wire_bytes, source in packets:
+            header, place = sources.get(source) or self._learn_source(source)
+            if feed(time_us, packet, place) and not pcap.ended_us:
+                pcap.add(time_us, header, packet, wire_bytes)
+        self.packets_read += len(packets)
+        if packets:
+            self._read_until_us = packets[-1][0]
+
+    def flush(self) -> None:
+        """Writes everything so far, so that the folder is right even if this is the last call."""
+        if self.count_taken() <= self.packets_read:
+            self._read_until_us = self._checked_us
+        self.matcher.tick(self._read_until_us)
+        self._pcap.flush(self._read_until_us)
+        self._write_open_rows()
+        self._recorder.append("losses", self._rows)
+        self._rows.clear()
+        self._recorder.note({"captures": {self.plan.point: self._facts()}, "notes": self._notes()})
+
+    def finish(self) -> None:
+        self.matcher.finish()
+        self.flush()
+        self._recorder.error = self._recorder.error or self._pcap.error
+        self._recorder.finish()
+
+    def count_taken(self) -> int:
+        """How many packets the kernel has put in the ring so far. Notes any that it could not."""
+        before_us = now_us()
+        taken, dropped = self.socket.take_statistics()
+        self._packets_taken += taken
+        if dropped:
+            self._dropped += dropped
+            self.matcher.troubles.gaps.add(self._checked_us, now_us())
+        self._checked_us = before_us
+        return self._packets_taken
+
+    def _learn_source(self, source: bytes) -> tuple[bytes, Place | None]:
+        protocol, index, link_type, packet_type = read_source(source)
+        if index not in self._names and self.plan.netns_descriptor is None:
+            self._names = dict(socket.if_nameindex())  # a new pod's link
+        name = self._seen_interfaces[str(index)] = self._names.get(index) or numbered_interface(index)
+        place = Place(name, direction_of(packet_type)) if self._sees_copies and link_type != LOOPBACK_LINK else None
+        self._sources[source] = cooked_header(protocol, index, link_type, packet_type), place
+        return self._sources[source]
+
+    def _report(self, loss: Loss) -> None:
+        if self._is_listed(loss):
+            self._rows_reported += 1
+            if self._rows_reported <= MAX_LOSS_ROWS:
+                self._rows.append(self._row(loss))
+
+    def _is_listed(self, loss: Loss) -> bool:
+        return self.plan.role == "client" and loss.query.sent_us < self.matcher.count_until_us
+
+    def _row(self, loss: Loss) -> dict[str, Any]:
+        warmup = not self.matcher.is_counted(loss.query)
+        return {**loss_row(loss, self._decoder.copies), "point": self.plan.point, "warmup": warmup}
+
+    def _write_open_rows(self) -> None:
+        """A loss is final only when no reply can come. Until then it is in a file that is written afresh each time."""
+        if self.plan.role != "client":
+            return
+        losses = itertools.islice(filter(self._is_listed, self.matcher.troubles.losses_so_far()), _MAX_OPEN_ROWS)
+        lines = "".join(json.dumps(self._row(loss)) + "\n" for loss in losses)
+        unfinished = self._open_rows.with_name(f".{self._open_rows.name}")
+        try:
+            if lines:
+                unfinished.write_text(lines)
+                unfinished.replace(self._open_rows)
+                return
+        except OSError as error:
+            self._recorder.error = self._recorder.error or error
+        for path in (unfinished, self._open_rows):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def _facts(self) -> dict[str, Any]:
+        plan, counts = self.plan, self.matcher.counts
+        # Merged facts cannot lose a key, so a server that only the warm-up asked stays, with none.
+        self._by_server = dict.fromkeys(self._by_server, 0)
+        for server, queries in counts.by_server.items():
+            self._by_server["others" if server == OTHER_SERVERS else address_text(server)] = queries
+        received = sum(
+            queries
+            for server, queries in self._by_server.items()
+            if server in self._addresses or server.startswith("127.")
+        )
+        return {
+            "role": plan.role,
+            "node": plan.node,
+            "order": plan.order,
+            **counts.totals(),
+            "dropped_by_capture": self._dropped,
+            "received": received,
+            "forwarded": counts.queries - received,
+            "queries_by_server": self._by_server,
+            "timeout_s": self.matcher.troubles.timeout_us / 1e6,
+            "addresses": sorted(self._addresses),
+            "interfaces": self._seen_interfaces,
+            "sees_copies": self._sees_copies,
+            "pcap": self._pcap_name,
+            "pcap_from_us": self._began_us,
+            "pcap_until_us": self._pcap.ended_us or self._read_until_us,
+            "gaps_us": {str(start): end for start, end in self.matcher.troubles.gaps.spans},
+        }
+
+    def _notes(self) -> list[str]:
+        point = f"the capture at {self.plan.point}"
+        notes = {
+            f"{self._pcap_name} reached its size limit; the counts go on, but later losses cannot be placed": (
+                self._pcap.ended_us and not self._pcap.error
+            ),
+            f"{point} dropped packets, so its counts are too low; replies that it may have missed are `uncertain`": (
+                self._dropped
+            ),
+            f"{point} lists only its first {MAX_LOSS_ROWS:,} losses; its counts hold them all": (
+                self._rows_reported > MAX_LOSS_ROWS
+            ),
+            f"{point} had too many queries open to remember; it may have missed retransmits and late replies": (
+                self.matcher.troubles.settled_early
+            ),
+        }
+        return [note for note, applies in notes.items() if applies]

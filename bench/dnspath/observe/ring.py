@@ -1,0 +1,96 @@
+"""A scapy socket that the kernel fills through a ring of shared memory, with no system call for each packet."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import socket
+import struct
+from collections.abc import Sequence
+
+from scapy.data import ETH_P_ALL, SO_ATTACH_FILTER, SOL_PACKET
+from scapy.libs.structures import bpf_insn, sock_fprog
+from scapy.supersocket import SuperSocket
+
+from dnspath.linux import libc
+from dnspath.observe.bpf import dns_filter
+
+HANDED_OVER_WITHIN_S = 0.05
+_PACKET_RX_RING, _PACKET_STATISTICS, _PACKET_VERSION, _TPACKET_V3 = 5, 6, 10, 2
+_BLOCK_BYTES = 256 << 10
+_FRAME_BYTES = 2048  # the kernel checks it, though this version of the ring packs packets as they come
+_STATUS_AT = 8
+_BLOCK = struct.Struct("=8xIII").unpack_from  # status, packets, and the first one's offset
+# tpacket3_hdr, then of the sockaddr_ll behind it the protocol, interface, link type and packet type.
+_PACKET = struct.Struct("=IIIII6xH22x9s").unpack_from
+_SOURCE = struct.Struct("=2sIHB")
+
+Captured = tuple[int, bytes, int, bytes]
+"""The kernel's time in microseconds, the IP packet, its size on the wire, and its source for `read_source`."""
+
+
+def read_source(source: bytes) -> tuple[int, int, int, int]:
+    """The protocol, the interface's index, its link type, and the packet's type."""
+    protocol, index, link_type, packet_type = _SOURCE.unpack(source)
+    return int.from_bytes(protocol), index, link_type, packet_type
+
+
+class RingSocket(SuperSocket):
+    desc = "read DNS packets at layer 3 from a memory-mapped ring"
+
+    def __init__(self, interfaces: Sequence[str], *, only_ttl: int | None, ring_bytes: int) -> None:
+        """With no interfaces, it listens on all."""
+        self.outs = None
+        self.closed = True  # until there is something to close
+        indexes = [socket.if_nametoindex(name) for name in interfaces]
+        # With no protocol it receives nothing until it is bound, by when the filter is in place.
+        super().__init__(socket.AF_PACKET, socket.SOCK_DGRAM, 0, iface=",".join(interfaces) or "any")
+        self.closed = False
+        program = dns_filter(indexes if len(indexes) > 1 else (), only_ttl)
+        instructions = (bpf_insn * len(program))(*program)
+        pointer = ctypes.cast(instructions, ctypes.POINTER(bpf_insn))
+        self.ins.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, bytes(sock_fprog(len(program), pointer)))
+        self.ins.setsockopt(SOL_PACKET, _PACKET_VERSION, _TPACKET_V3)
+        self._blocks = ring_bytes // _BLOCK_BYTES
+        size = self._blocks * _BLOCK_BYTES
+        timeout_ms = round(HANDED_OVER_WITHIN_S * 1000)
+        request = struct.pack("=7I", _BLOCK_BYTES, self._blocks, _FRAME_BYTES, size // _FRAME_BYTES, timeout_ms, 0, 0)
+        self.ins.setsockopt(SOL_PACKET, _PACKET_RX_RING, request)
+        self._ring = mmap.mmap(self.ins.fileno(), size)
+        self._next_block = 0
+        # Python's own bind cannot say "every interface", which is index 0.
+        index = indexes[0] if len(indexes) == 1 else 0
+        address = struct.pack("=HHi12x", socket.AF_PACKET, socket.htons(ETH_P_ALL), index)
+        if libc.bind(self.ins.fileno(), address, len(address)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    @property
+    def has_block(self) -> bool:
+        """False while the kernel is still filling the next one."""
+        return bool(_BLOCK(self._ring, self._next_block * _BLOCK_BYTES)[0] & 1)
+
+    def take_block(self) -> list[Captured]:
+        ring, start = self._ring, self._next_block * _BLOCK_BYTES
+        _, count, offset = _BLOCK(ring, start)
+        packets, at = [], start + offset
+        for _ in range(count):
+            step, seconds, nanoseconds, size, wire_bytes, network, source = _PACKET(ring, at)
+            network += at
+            packets.append(
+                (seconds * 1_000_000 + nanoseconds // 1000, ring[network : network + size], wire_bytes, source)
+            )
+            at += step
+        ring[start + _STATUS_AT : start + _STATUS_AT + 4] = bytes(4)
+        self._next_block = (self._next_block + 1) % self._blocks
+        return packets
+
+    def take_statistics(self) -> tuple[int, int]:
+        """How many packets went into the ring since the last call, and how many found it full."""
+        passed, dropped, _ = struct.unpack("=3I", self.ins.getsockopt(SOL_PACKET, _PACKET_STATISTICS, 12))
+        return passed - dropped, dropped
+
+    def close(self) -> None:
+        if hasattr(self, "_ring"):
+            self._ring.close()
+        super().close()

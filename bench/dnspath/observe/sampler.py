@@ -1,0 +1,105 @@
+"""The counters process: samples each namespace from before the load until after it."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+
+from dnspath.observe import kernel
+from dnspath.observe.child import Orders, inside
+from dnspath.observe.plan import CountersPlan
+from dnspath.observe.series import Series
+from dnspath.observe.table import in_ordinary_pod
+from dnspath.results.recorder import Recorder, now_us
+
+INTERVAL_S = 0.25
+_POLL_S = 0.05
+_USE_THE_NODE = "measure on the node, or in a pod with hostNetwork, as the node observer of `dnspath kube` does"
+
+
+class _Namespace:
+    """Make it, and take its samples, inside its network namespace."""
+
+    def __init__(self, plan: CountersPlan, run_dir: Path) -> None:
+        self.plan = plan
+        self._recorder = Recorder(run_dir, f"counters {plan.node}")
+        self._series = Series(plan.node)
+        self._is_node = plan.role != "pod"
+        self._in_pod = plan.netns_descriptor is None and in_ordinary_pod()
+        self._conntrack = kernel.ConntrackCounters() if self._is_node and not self._in_pod else None
+        self._nics = kernel.NicCounters()
+        # A pod's table is all zeros, and so is a node's for a moment after it is made. Zeros are held back until
+        # the table shows that it is in use, unless the caller named the namespace and so vouches for it.
+        self._idle_conntrack: tuple[int, list[kernel.Sample]] | None = None
+        self._has_gauges = self._has_counters = False
+        if self._is_node:
+            self._recorder.note({"nodes": {plan.node: {"role": plan.role}}})
+
+    def sample(self) -> None:
+        time_us = now_us()
+        self._series.add(time_us, [*kernel.read_udp(), *kernel.read_links(), *self._nics.read()])
+        if self._is_node:
+            self._series.add(time_us, kernel.read_softnet())
+        if self._conntrack:
+            self._add_conntrack(time_us, [*kernel.read_conntrack_gauges(), *self._conntrack.read()])
+        self._recorder.append("counters", self._series.take_rows())
+
+    def finish(self) -> None:
+        self._series.close()
+        self._recorder.append("counters", self._series.take_rows())
+        what = "conntrack" if self.plan.role == "client" else f"conntrack on {self.plan.node}"
+        if self._is_node and not self._has_gauges:
+            if self._in_pod:
+                reason = f"a pod sees only its own conntrack table, not the node's; {_USE_THE_NODE}"
+            else:
+                reason = f"this network namespace tracks no connections, as is so in a pod; {_USE_THE_NODE}"
+            self._recorder.note({"not_measured": {what: reason}})
+        elif self._is_node and not self._has_counters:
+            reason = "this kernel gives conntrack's drop counters only by netlink, which needs CAP_NET_ADMIN"
+            self._recorder.note({"not_measured": {f"{what} drops": reason}})
+        self._recorder.finish()
+
+    def _add_conntrack(self, time_us: int, samples: list[kernel.Sample]) -> None:
+        if not self._has_gauges:
+            in_use = any(sample.value for sample in samples if sample.name != "limit")
+            if not samples or not (in_use or self.plan.netns_descriptor is not None):
+                self._idle_conntrack = self._idle_conntrack or (time_us, samples)
+                return
+            self._has_gauges = True
+            if self._idle_conntrack:
+                self._series.add(*self._idle_conntrack)
+        self._has_counters |= any(sample.scope for sample in samples)
+        self._series.add(time_us, samples)
+
+
+def _sample(namespaces: list[_Namespace]) -> None:
+    for namespace in namespaces:
+        with inside(namespace.plan.netns_descriptor):
+            namespace.sample()
+
+
+def main() -> None:
+    orders = Orders()
+    namespaces = []
+    for plan in map(CountersPlan._make, orders.plans):
+        with inside(plan.netns_descriptor):
+            namespaces.append(_Namespace(plan, orders.run_dir))
+    _sample(namespaces)
+    orders.say_ready()
+    while not orders.stopping:
+        due_s = time.monotonic() + INTERVAL_S
+        while not orders.stopping and time.monotonic() < due_s:
+            if orders.orphaned:
+                return
+            time.sleep(_POLL_S)
+        _sample(namespaces)
+    if not orders.orphaned:
+        _sample(namespaces)  # the one above may have begun before the load ended
+        for namespace in namespaces:
+            namespace.finish()
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # pyroute2 closes its sockets slowly, and the kernel needs no help

@@ -1,0 +1,228 @@
+"""From IP packets to DNS messages. Reads the headers itself, since scapy dissects some 6,000 packets a second."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Collection
+from typing import Protocol
+
+from dnspath.packets.copies import Copies, Place, Trail
+from dnspath.packets.fragments import Fragments
+from dnspath.packets.links import ethernet_payload
+from dnspath.packets.streams import ACK, Streams
+from dnspath.packets.text import TCP_MARK, address_text
+
+DNS_PORT = 53
+VXLAN_PORTS = (4789, 8472)  # the standard's, and Linux's own, which flannel and Cilium use
+GENEVE_PORT = 6081
+ICMP, IP_IN_IP, TCP, UDP, IPV6_IN_IP, FRAGMENT, ICMPV6 = 1, 4, 6, 17, 41, 44, 58
+_OPTION_HEADERS = (0, 43, 60)
+_MAX_TUNNELS = 3
+_ID_AND_FLAGS_BYTES = 4
+
+_IPV4 = struct.Struct("!BxHHHxB2x4s4s").unpack_from
+_IPV6 = struct.Struct("!IHBx16s16s").unpack_from
+_IPV6_FRAGMENT = struct.Struct("!BxHI").unpack_from
+_PORTS = struct.Struct("!HH").unpack_from
+_TCP = struct.Struct("!HHIIBB").unpack_from
+
+_ICMP_REASONS = {
+    ICMP: {3: {0: "network", 1: "host", 2: "protocol", 3: "port"}, 11: {}},
+    ICMPV6: {1: {0: "network", 3: "host", 4: "port"}, 3: {}},
+}
+
+
+class Sink(Protocol):
+    """`client` is an endpoint as `text.split_endpoint` reads it. A true result means that the packet matters."""
+
+    def query(self, now_us: int, client: bytes, server: bytes, message: bytes, trail: Trail | None) -> bool: ...
+
+    def reply(self, now_us: int, client: bytes, server: bytes, message: bytes) -> bool: ...
+
+    def refusal(self, now_us: int, client: bytes, server: bytes, quoted: bytes, is_reply: bool, reason: str) -> bool:
+        """An ICMP error about a query or a reply, of which it may quote nothing."""
+
+    def repeated_segment(self, now_us: int) -> None: ...
+
+
+class Decoder:
+    def __init__(self, sink: Sink, ports: Collection[int] = (DNS_PORT,), *, only_known_tcp: bool = False) -> None:
+        self._sink = sink
+        self._ports = frozenset(ports)
+        self._only_known_tcp = only_known_tcp  # ignore a server's segments unless the client's were seen
+        self._fragments = Fragments()
+        self._tunnels = 0
+        self.streams = Streams()
+        self.copies = Copies()
+        self.ident = 0  # the latest packet's IPv4 id or IPv6 flow label, which NAT leaves alone
+        self.unreadable = 0  # packets on a DNS port that were cut too short to read
+
+    def feed(self, now_us: int, packet: bytes, place: Place | None = None) -> bool:
+        """Takes one IP packet, and says whether it matters. Give `place` if it may be seen on other interfaces too."""
+        try:
+            if packet[0] >> 4 == 4:
+                first, end, self.ident, fragment, protocol, source, destination = _IPV4(packet)
+                at = (first & 15) * 4
+                end = end or len(packet)  # segmentation offload may leave the length unset
+                if fragment & 0x3FFF:
+                    piece = self.ident, (fragment & 0x1FFF) * 8, not fragment & 0x2000
+                    return self._fragment(now_us, packet[at:end], end - at, protocol, source, destination, place, piece)
+            elif packet[0] >> 4 == 6:
+                first, size, protocol, source, destination = _IPV6(packet)
+                self.ident, at, end = first & 0xFFFFF, 40, 40 + size if size else len(packet)
+                while protocol in _OPTION_HEADERS:
+                    protocol, at = packet[at], at + 8 + 8 * packet[at + 1]
+                if protocol == FRAGMENT:
+                    protocol, fragment, number = _IPV6_FRAGMENT(packet, at)
+                    piece, at = (number, fragment & 0xFFF8, not fragment & 1), at + 8
+                    return self._fragment(now_us, packet[at:end], end - at, protocol, source, destination, place, piece)
+            else:
+                return False
+            if protocol == UDP:
+                return self._udp(now_us, packet, at, end, source, destination, place)
+            return self._other(now_us, packet[at:end], end - at, protocol, source, destination, place)
+        except (struct.error, IndexError):  # it ends inside a header
+            return False
+
+    def _udp(
+        self, now_us: int, packet: bytes, at: int, end: int, source: bytes, destination: bytes, place: Place | None
+    ) -> bool:
+        source_port, destination_port = _PORTS(packet, at)
+        message = packet[at + 8 : end]
+        if destination_port not in self._ports and source_port not in self._ports:
+            if destination_port in VXLAN_PORTS:
+                return self._tunnel(now_us, ethernet_payload(message[8:]), place)
+            if destination_port == GENEVE_PORT:
+                return self._tunnel(now_us, ethernet_payload(message[8 + 4 * (message[0] & 63) :]), place)
+            return False
+        if len(message) < _ID_AND_FLAGS_BYTES:
+            self.unreadable += end > len(packet)
+            return False
+        if end - at < 20:  # too small for a DNS header, so no resolver would take it
+            return False
+        if message[2] & 0x80:
+            if source_port not in self._ports:
+                return False
+            client = destination + packet[at + 2 : at + 4]
+            if place and not self.copies.first_sight(
+                (self.ident, message[:48]), client + source + message[:2], source, True, place, now_us
+            ):
+                return True
+            return self._sink.reply(now_us, client, source, message)
+        if destination_port not in self._ports:
+            return False
+        client, trail = source + packet[at : at + 2], None
+        if place:
+            flow = client + destination + message[:2]
+            trail = self.copies.first_sight((self.ident, message[:48]), flow, destination, False, place, now_us)
+            if not trail:
+                return True
+        return self._sink.query(now_us, client, destination, message, trail)
+
+    def _other(
+        self, now_us: int, data: bytes, size: int, protocol: int, source: bytes, destination: bytes, place: Place | None
+    ) -> bool:
+        if protocol == TCP:
+            return self._tcp(now_us, data, size, source, destination, place)
+        if protocol in (IP_IN_IP, IPV6_IN_IP):
+            return self._tunnel(now_us, data, place)
+        if protocol in _ICMP_REASONS:
+            return self._icmp(now_us, data, protocol, source)
+        return False
+
+    def _tunnel(self, now_us: int, packet: bytes, place: Place | None) -> bool:
+        if self._tunnels >= _MAX_TUNNELS:
+            return False
+        self._tunnels += 1
+        try:
+            return self.feed(now_us, packet, place)
+        finally:
+            self._tunnels -= 1
+
+    def _fragment(
+        self,
+        now_us: int,
+        data: bytes,
+        size: int,
+        protocol: int,
+        source: bytes,
+        destination: bytes,
+        place: Place | None,
+        piece: tuple[int, int, bool],
+    ) -> bool:
+        if protocol not in (UDP, TCP) or size <= 0:
+            return False
+        number, offset, last = piece
+        key = source, destination, protocol, number, place
+        whole = self._fragments.add(key, now_us, offset, size, data, last=last)
+        if whole is None:
+            return not self._ports.isdisjoint(_PORTS(self._fragments.head(key).ljust(4)))
+        if protocol == UDP:
+            return self._udp(now_us, whole[0], 0, whole[1], source, destination, place)
+        return self._tcp(now_us, *whole, source, destination, place)
+
+    def _tcp(self, now_us: int, data: bytes, size: int, source: bytes, destination: bytes, place: Place | None) -> bool:
+        source_port, destination_port = _PORTS(data)
+        to_server = destination_port in self._ports
+        if not to_server and source_port not in self._ports:
+            return False
+        if len(data) < 14:
+            self.unreadable += size > len(data)
+            return False
+        _, _, sequence, acknowledged, words, flags = _TCP(data)
+        if to_server:
+            client, server = source + data[:2] + TCP_MARK, destination
+        else:
+            client, server = destination + data[2:4] + TCP_MARK, source
+        connection, at = client + server, (words >> 4) * 4
+        if place and not self.copies.first_sight(
+            (self.ident, data[4:16] + size.to_bytes(4)), connection, server, not to_server, place, now_us
+        ):
+            return True
+        if self._only_known_tcp and not to_server and not self.streams.knows(connection):
+            return False
+        self.unreadable += size > at and len(data) < min(size, at + 2 + _ID_AND_FLAGS_BYTES)
+        if flags & ACK:
+            for message in self.streams.acknowledge(connection, to_server, acknowledged):
+                self._tcp_message(now_us, client, server, message, not to_server)
+        for message in self.streams.add(connection, to_server, sequence, flags, data[at:], size - at):
+            self._tcp_message(now_us, client, server, message, to_server)
+        if self.streams.repeated:
+            self._sink.repeated_segment(now_us)
+        return True
+
+    def _tcp_message(self, now_us: int, client: bytes, server: bytes, message: bytes, to_server: bool) -> None:
+        if len(message) < _ID_AND_FLAGS_BYTES or to_server == bool(message[2] & 0x80):
+            return
+        if to_server:
+            self._sink.query(now_us, client, server, message, None)
+        else:
+            self._sink.reply(now_us, client, server, message)
+
+    def _icmp(self, now_us: int, data: bytes, protocol: int, sender: bytes) -> bool:
+        kind, code, quoted = data[0], data[1], data[8:]
+        reasons = _ICMP_REASONS[protocol].get(kind)
+        if reasons is None:
+            return False
+        if protocol == ICMP:
+            first, _, _, fragment, carried, source, destination = _IPV4(quoted)
+            at = (first & 15) * 4
+        else:
+            _, _, carried, source, destination = _IPV6(quoted)
+            at, fragment = 40, 0
+        if carried != UDP or fragment & 0x1FFF:
+            return False
+        if not reasons:
+            what = "time exceeded"
+        elif code in reasons:
+            what = f"{reasons[code]} unreachable"
+        else:
+            what = f"destination unreachable (code {code})"
+        reason = f"ICMP {what} from {address_text(sender)}"
+        source_port, destination_port = _PORTS(quoted, at)
+        message = quoted[at + 8 :]
+        if destination_port in self._ports:
+            return self._sink.refusal(now_us, source + quoted[at : at + 2], destination, message, False, reason)
+        if source_port in self._ports:
+            return self._sink.refusal(now_us, destination + quoted[at + 2 : at + 4], source, message, True, reason)
+        return False

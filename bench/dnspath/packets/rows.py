@@ -1,0 +1,28 @@
+"""A loss, as a row of the `losses` table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dnspath.packets.copies import Copies, Verdict
+from dnspath.packets.exchange import Loss
+from dnspath.packets.text import address_text, question_text, split_endpoint
+
+_NO_REPLY = Verdict("unknown", "no reply was seen; one capture cannot tell whether the query or the reply was lost")
+
+
+def loss_row(loss: Loss, copies: Copies) -> dict[str, Any]:
+    query, send, verdict = loss
+    client, port, transport = split_endpoint(query.client)
+    qname, qtype = question_text(query.question)
+    return {
+        "time_us": send.sent_us,
+        "client": address_text(client),
+        "port": port,
+        "server": address_text(query.server),
+        "transport": transport,
+        "id": query.id,
+        "qname": qname,
+        "qtype": qtype,
+        **(verdict or (send.trail and copies.explain(send.trail)) or _NO_REPLY)._asdict(),
+    }
