@@ -63,6 +63,10 @@ class Recorder:
         except OSError as error:
             self.error = self.error or error
 
+    def forget(self, key: str) -> None:
+        """Takes back a fact that only held while the run went on. The next `note` writes that."""
+        self._facts.pop(key, None)
+
     def append(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Columns that a row leaves out are null."""
         lines = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)

@@ -78,9 +78,9 @@ class StoredRun:
         columns["lookup"] = np.arange(batch.first_lookup, batch.first_lookup + len(rows))
         columns["slow"] = rows["latency_us"] > slow_us
         # A lookup belongs to the warm-up by when it was due, so that lag cannot move it across the line.
-        columns["warmup"] = rows["start_us"] - rows["lag_us"] < self.manifest.get("window", {}).get(
-            "measure_from_us", 0
-        )
+        clock_offset_us = self.manifest.get("workers", {}).get(str(batch.worker), {}).get("clock_offset_us", 0)
+        measure_from_us = self.manifest.get("window", {}).get("measure_from_us", 0) + clock_offset_us
+        columns["warmup"] = rows["start_us"] - rows["lag_us"] < measure_from_us
         kind_of_row = pa.array(np.ascontiguousarray(rows["kind"]))
         for position, field in enumerate(Kind._fields):
             values = pa.array([kind[position] for kind in batch.kinds], lookups.field(field).type)

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
+
+.PHONY: demo test test-slow test-install test-cluster lint bench
+
+demo: $(VENV)/.installed-run
+	$(BIN)/dnspath compare
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest -q -n 3
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 -m slow
+
+test-install: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.install
+
+test-cluster: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.cluster.prepare
+	$(BIN)/pytest -q -m cluster tests/cluster
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed-test
+	$(BIN)/python -m tests.support.isolation $(BIN)/python -m tests.perf $(ROWS)
+
+# Debian's Python cannot put pip into a venv without python3-venv, but a pip outside can do the job.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("dnspath needs Python 3.11 or later: try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	@$(PYTHON) -m venv $(VENV) >/dev/null 2>&1 \
+		|| ($(PYTHON) -m venv --clear --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install -q pip) \
+		|| (echo "$(PYTHON) has neither ensurepip nor pip; install one (Debian: python3-venv)" >&2; exit 1)
+
+$(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e '.$(if $(filter run,$*),,[$*])'
+	@touch $@

@@ -1,0 +1,108 @@
+"""Making a series of runs, in the lab or from here, and presenting them."""
+
+from __future__ import annotations
+
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dnspath.cli.common import say
+from dnspath.cli.progress import showing_progress
+from dnspath.engine.guards import projection
+from dnspath.engine.launch import run_load
+from dnspath.engine.plan import LoadPlan
+from dnspath.engine.target import find_target, in_kubernetes_pod, parse_nameservers, read_resolv_conf
+from dnspath.errors import DnspathError
+from dnspath.results.folder import create_run
+from dnspath.results.recorder import read_load_facts
+from dnspath.scenario.model import RunSpec
+
+if TYPE_CHECKING:
+    from dnspath.results.stored import StoredRun
+
+Measure = Callable[[RunSpec, Path], None]
+INTERRUPTED_EXIT_CODE = 130
+
+
+def from_here(specs: Iterable[RunSpec], resolv_conf: Path | None, nameserver: Sequence[str] | None) -> Measure:
+    """Checks where each run's load would go, and says what it will be, before anything is sent."""
+    text = read_resolv_conf(resolv_conf) if resolv_conf else None
+    nameservers = parse_nameservers(nameserver or ())
+    targets = [(spec, find_target(spec, text, nameservers)) for spec in specs if spec.repeat == 1]
+    warnings = [f"Warning: {warning}" for _, target in targets for warning in target.warnings()]
+    for line in dict.fromkeys([*warnings, *(projection(spec, target) for spec, target in targets)]):
+        say(line)
+
+    def measure(spec: RunSpec, run_dir: Path) -> None:
+        run_load(LoadPlan(spec=spec, run_dir=str(run_dir), resolv_conf=text, nameservers=nameservers))
+
+    return measure
+
+
+class Series:
+    """After a signal or a guard has stopped one run, `stopped` is true and no other should start."""
+
+    def __init__(self, folder: Path, measure: Measure) -> None:
+        self.folder = folder
+        self.runs: list[StoredRun] = []
+        self.stopped = False
+        self._measure = measure
+        # Outside the load, which has its own handling, a signal waits for the run in hand to be stored.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._stop)
+
+    def _stop(self, *_: object) -> None:
+        self.stopped = True
+
+    def make(self, spec: RunSpec, count: str) -> StoredRun:
+        from dnspath.analysis.summary import summarize
+        from dnspath.conclude import conclude
+
+        place = "lab" if spec.lab else "cluster" if in_kubernetes_pod() else "host"
+        run_dir = create_run(self.folder, spec.model_dump(mode="json"), place=place)
+        title = " ".join([count, spec.variant, *(f"{key}={value}" for key, value in spec.cell.items())])
+        if self.stopped:
+            self._give_up(run_dir)
+        with showing_progress(run_dir, title):
+            try:
+                self._measure(spec, run_dir)
+            except KeyboardInterrupt:
+                self.stopped = True
+            except DnspathError:
+                if self.runs:
+                    say(f"The runs before this one are in {self.folder}.")
+                raise
+            facts = read_load_facts(run_dir)
+            if "window" not in facts:
+                self._give_up(run_dir)
+            run = conclude(run_dir)
+        self.runs.append(run)
+        self.stopped |= bool(facts.get("interrupted"))
+        figures = summarize(run)
+        say(f"{title}  " + ", ".join(f"{figures[key] or 0:,} {key}" for key in ("lookups", "stalled", "failed")))
+        return run
+
+    def _give_up(self, run_dir: Path) -> None:
+        """Interrupted before this run's first lookup, so its folder holds nothing."""
+        shutil.rmtree(run_dir)
+        if self.runs:
+            self.present()
+        sys.exit(INTERRUPTED_EXIT_CODE)
+
+    def make_all(self, specs: Sequence[RunSpec]) -> None:
+        for number, spec in enumerate(specs, 1):
+            self.make(spec, f"[{number}/{len(specs)}]")
+            if self.stopped:
+                if number < len(specs):
+                    say(f"Stopped with {len(specs) - number} of {len(specs)} runs not made.")
+                return
+
+    def present(self) -> None:
+        from dnspath.analysis.terminal import print_comparison
+
+        print()
+        print_comparison(self.runs)
+        print(f"\nResults: {self.folder}")

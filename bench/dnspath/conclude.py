@@ -1,0 +1,24 @@
+"""The last step of every run: explain its losses, and seal its folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from dnspath.analysis.attribution import attribute
+from dnspath.errors import HarnessError
+from dnspath.results.seal import seal
+from dnspath.results.stored import StoredRun
+
+
+def conclude(run_dir: Path) -> StoredRun:
+    run = StoredRun(run_dir)
+    if run.sealed:
+        return run
+    try:
+        seal(run, tables={"losses": attribute(run)})
+    except OSError as error:
+        raise HarnessError(
+            f"the tables of {run_dir} could not be written ({error.strerror or error}); "
+            "what was recorded is kept, and `dnspath summary` opens it as an incomplete run"
+        ) from None
+    return StoredRun(run_dir)

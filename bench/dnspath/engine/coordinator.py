@@ -1,0 +1,229 @@
+"""The side of a run that keeps its folder: it starts the workers together, stores what they send, and waits for all."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import random
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gevent
+from gevent.event import Event
+from locust.runners import MasterRunner, Runner
+
+from dnspath.engine import protocol
+from dnspath.engine.guards import Guards, projection
+from dnspath.engine.plan import LoadPlan
+from dnspath.engine.target import Target
+from dnspath.engine.usage import network_identity
+from dnspath.errors import DnspathError, HarnessError, InputError
+from dnspath.observe.launch import Observers
+from dnspath.results.batch import read_batches
+from dnspath.results.recorder import LOAD_WRITER, Recorder, now_us
+
+_LEAD_S = 0.25  # between the word to go and the first lookup, for users to spawn and observers to read the window
+_READY_WITHIN_S = 60
+_SILENT_WORKER_S = 10
+_LOG_EVERY_S = 5
+_MARKS = range(65, 128)  # TTLs that no system uses by default
+
+logger = logging.getLogger("dnspath")
+
+
+@dataclass
+class _Member:
+    client_id: str | None
+    heard_s: float = 0.0
+    ready: dict[str, Any] | None = None
+    in_flight: int = 0
+    ended: bool = False
+
+
+class Coordinator:
+    def __init__(self, runner: Runner, plan: LoadPlan, run_dir: Path, *, observe: bool) -> None:
+        self.plan, self.run_dir = plan, run_dir
+        self.run = os.urandom(8).hex()
+        self.going = Event()
+        self._runner = runner
+        self._observe = observe and plan.spec.lab is None
+        self._recorder = Recorder(run_dir, LOAD_WRITER)
+        self._observers = Observers(run_dir)
+        self._guards = Guards(plan.spec)
+        self._progress: Counter[str] = Counter()
+        self._start_us, self._end_us = 0, 0
+        self._stop_order: tuple[str, float] | None = None
+        if isinstance(runner, MasterRunner):
+            clients = [client.id for client in runner.clients.all if client.state != "missing"]
+            self._members = [_Member(client) for client in sorted(clients, key=runner.get_worker_index)]
+        else:
+            self._members = [_Member(None)]
+
+    def conduct(self) -> None:
+        """Returns when every worker has drained or is lost, and all is written."""
+        try:
+            with self._observers:
+                self._start()
+                self.going.set()
+                self._watch()
+        except DnspathError as error:
+            self._recorder.note(
+                {"problems": [str(error)], "error": {"message": str(error), "exit_code": error.exit_code}}
+            )
+            raise
+        finally:
+            self.going.set()
+        self._recorder.finish()
+
+    def _start(self) -> None:
+        spec = self.plan.spec
+        capture = self._observe and spec.load.capture
+        ttl = random.SystemRandom().choice(_MARKS) if capture and "system" not in spec.pod.profiles else None
+        answers = self._prepare(
+            {"run": self.run, "plan": self.plan.to_json(), "workers": len(self._members), "ttl": ttl}
+        )
+        targets = [Target(**answer["target"]) for answer in answers]
+        nameservers = list(dict.fromkeys(server for target in targets for server in target.nameservers()))
+        for line in [*targets[0].warnings(), projection(spec, targets[0])]:
+            logger.info(line)
+        self._recorder.note(
+            {
+                "resolv_conf": targets[0].resolv_conf,
+                "nameservers": nameservers,
+                "notes": targets[0].warnings(),
+                "workers": {str(answer["index"]): {"node": answer["node"]} for answer in answers},
+                "writers": {f"worker {answer['index']}": {"finished": False} for answer in answers},
+            }
+        )
+        if self._observe:
+            self._start_observers(answers, nameservers, ttl)
+        self._start_us = now_us() + round(_LEAD_S * 1e6)
+        measure_from_us = self._start_us + round(spec.load.warmup_s * 1e6)
+        self._end_us = measure_from_us + round(spec.load.duration_s * 1e6)
+        self._recorder.note(
+            {"window": {"start_us": self._start_us, "measure_from_us": measure_from_us, "end_us": self._end_us}}
+        )
+        for member in self._members:
+            member.heard_s = time.monotonic()
+            order = {"run": self.run, "start_us": self._start_us, "lead_s": (self._start_us - now_us()) / 1e6}
+            self._runner.send_message(protocol.GO, order, member.client_id)
+        if self._stop_order:
+            self.stop(*self._stop_order)
+
+    def _prepare(self, order: dict[str, Any]) -> list[dict[str, Any]]:
+        """A worker that has only just connected may not be listening yet, so the order is repeated."""
+        deadline_s, repeat_s = time.monotonic() + _READY_WITHIN_S, 0.0
+        while waiting := [index for index, member in enumerate(self._members) if member.ready is None]:
+            if time.monotonic() > deadline_s:
+                raise HarnessError(f"worker {waiting[0]} did not answer; start every worker with this locustfile")
+            if time.monotonic() > repeat_s:
+                repeat_s = time.monotonic() + 1
+                for index in waiting:
+                    self._runner.send_message(
+                        protocol.PREPARE, {**order, "index": index}, self._members[index].client_id
+                    )
+            gevent.sleep(0.01)
+        answers = [member.ready for member in self._members if member.ready]
+        for answer in answers:
+            if "error" in answer:
+                kind = InputError if answer["exit_code"] == InputError.exit_code else HarnessError
+                raise kind(f"worker {answer['index']}: {answer['error']}" if len(answers) > 1 else answer["error"])
+        return answers
+
+    def _start_observers(self, answers: list[dict[str, Any]], nameservers: list[str], ttl: int | None) -> None:
+        spec = self.plan.spec
+        if any(answer["network"] != network_identity() for answer in answers):
+            why = "the workers are on other hosts; run `dnspath observe` there, or use `dnspath kube run`"
+            self._recorder.note({"not_measured": {"capture": why, "conntrack": why}})
+            return
+        node = os.environ.get("DNSPATH_NODE") or socket.gethostname()
+        self._observers.counters(node, role="client")
+        if spec.load.capture:
+            self._observers.capture(
+                "client",
+                role="client",
+                node=node,
+                interface=None,
+                servers=nameservers,
+                only_ttl=ttl,
+                only_names=[name.name for name in spec.names] if spec.names and ttl is None else None,
+                cap_bytes=spec.load.capture_mb << 20,
+            )
+        else:
+            self._recorder.note({"not_measured": {"capture": "it was turned off; leave out --no-capture"}})
+        self._observers.wait_ready()
+
+    def on_ready(self, answer: dict[str, Any]) -> None:
+        self._members[answer["index"]].ready = answer
+
+    def on_report(self, report: dict[str, Any]) -> None:
+        index = report["index"]
+        member = self._members[index]
+        member.heard_s, member.in_flight = time.monotonic(), report["in_flight"]
+        facts: dict[str, Any] = {"workers": {str(index): report["facts"]}, "problems": report["problems"]}
+        if report["final"]:
+            member.ended = True
+            facts["writers"] = {f"worker {index}": {"finished": True}}
+            if report["stopped_early"] and not self._stop_order:
+                # A signal to the whole process group reaches workers first, so let the coordinator's own arrive.
+                gevent.spawn_later(0.02, self._note_early_worker, index)
+        self._recorder.note(facts)
+        (batch,) = read_batches(io.BytesIO(report["batch"]))
+        if len(batch.rows):
+            self._recorder.append_bytes(f"lookups.{index}.bin", report["batch"])
+            self._recorder.append("queries", report["queries"])
+            self._guards.see(batch, member.heard_s)
+            self._progress.update(
+                lookups=len(batch.rows), **{key: int(batch.column(key).sum()) for key in ("stalled", "failed")}
+            )
+
+    def _note_early_worker(self, index: int) -> None:
+        if not self._stop_order:
+            self._recorder.note({"problems": [f"worker {index} was stopped before the others, so the rate fell"]})
+
+    def stop(self, reason: str, drain_s: float) -> None:
+        """Ends the schedule now. Once that is over, this only shortens the drain."""
+        self._stop_order = (reason, drain_s)
+        if not self._start_us:
+            return
+        self._recorder.note({"interrupted": True})
+        for member in self._members:
+            if not member.ended:
+                self._runner.send_message(protocol.STOP, {"drain_s": drain_s}, member.client_id)
+        if now_us() < self._end_us:
+            self._end_us = max(now_us(), self._start_us)
+            self._recorder.note({"stopped": reason, "window": {"end_us": self._end_us}})
+            logger.warning("Stopping: %s", reason)
+
+    def _watch(self) -> None:
+        checked_s = logged_s = time.monotonic()
+        while not all(member.ended for member in self._members):
+            gevent.sleep(0.05)
+            now_s = time.monotonic()
+            if now_s - checked_s < protocol.REPORT_EVERY_S:
+                continue
+            self._find_lost_workers(now_s, paused_s=now_s - checked_s - 1)
+            checked_s = now_s
+            progress = {key: self._progress[key] for key in ("lookups", "stalled", "failed")}
+            progress["in_flight"] = sum(member.in_flight for member in self._members)
+            self._recorder.note({"progress": progress})
+            if now_s - logged_s >= _LOG_EVERY_S:
+                logged_s = now_s
+                logger.info(", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in progress.items()))
+            if self._stop_order is None and self._recorder.error:
+                self.stop(f"results could not be written: {self._recorder.error.strerror}", 0)
+            if self._stop_order is None and (reason := self._guards.reason_to_stop(now_s)) and now_us() < self._end_us:
+                self.stop(reason, self.plan.spec.load.drain_s)
+        self._recorder.forget("progress")
+
+    def _find_lost_workers(self, now_s: float, paused_s: float) -> None:
+        for index, member in enumerate(self._members):
+            member.heard_s += max(0, paused_s)  # this process's own pause is not the worker's silence
+            if not member.ended and now_s - member.heard_s > _SILENT_WORKER_S:
+                member.ended, member.in_flight = True, 0
+                self._recorder.note({"problems": [f"worker {index} was lost, and its share of the load with it"]})

@@ -1,0 +1,94 @@
+"""Outside the lab, the harness must not cause the outage: it says what it will send, and stops by itself."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from dnspath.engine.mix import entries
+from dnspath.engine.target import Target
+from dnspath.observe.table import conntrack_fill
+from dnspath.results.batch import Batch
+from dnspath.scenario.model import RunSpec
+from dnspath.scenario.workload import UNIQUE
+
+CONNTRACK_LIMIT_SHARE = 0.8
+FAILING_FOR_S = 10
+_ENTRY_LIFE_S = 30
+_FEWEST_FAILURES = 5
+_NAMES_SAMPLED = 2000
+
+
+def projection(spec: RunSpec, target: Target) -> str:
+    """An upper bound for a healthy path: any name may have to walk its whole search list."""
+    load, mix = spec.load, entries(spec.names, spec.pod)
+    destination = f"to {', '.join(target.nameservers())} for {load.warmup_s + load.duration_s:g} s"
+    if not mix:
+        return f"Sending the users' own lookups {destination}."
+    mix = mix[:: len(mix) // _NAMES_SAMPLED + 1]
+    resolvers = {profile: target.resolver(profile) for profile in target.profiles}
+    queries = flows = 0.0
+    for entry in mix:
+        resolver = resolvers[entry.profile]
+        steps = entry.weight * len(resolver.candidates(entry.name.replace(UNIQUE, "u")))
+        servers = len(resolver.nameservers) if entry.profile.startswith("musl") else 1
+        own_sockets = entry.profile == "go" or "single-request-reopen" in resolver.config.flags
+        queries += steps * servers * len(entry.types)
+        flows += steps * servers * (len(entry.types) if own_sockets else 1)
+    weight = sum(entry.weight for entry in mix)
+    queries, flows = queries / weight, flows / weight
+    reuse = "few conntrack entries, since sockets are reused" if load.reuse_sockets else ""
+    if load.rate == "max":
+        entries_text = reuse or f"{flows:.3g} conntrack entries"
+        return f"Sending at full speed {destination}: each lookup makes up to {queries:.3g} queries and {entries_text}."
+    rate = max(load.rate, load.ramp_from if load.arrivals == "ramp" else 0)
+    entries_text = (
+        reuse or f"{flows * rate * min(_ENTRY_LIFE_S, load.warmup_s + load.duration_s):,.0f} conntrack entries"
+    )
+    fill = conntrack_fill()
+    table = f" (the table holds {fill[0]:,} of {fill[1]:,})" if fill else ""
+    return (
+        f"Sending {rate:,g} lookups/s {destination}: up to {queries * rate:,.0f} queries/s and {entries_text}{table}."
+    )
+
+
+class _Tick(NamedTuple):
+    time_s: float
+    lookups: int
+    failed: int
+    longest_failure_s: float
+
+
+class Guards:
+    def __init__(self, spec: RunSpec) -> None:
+        self._watch_table = spec.lab is None and spec.load.stop_on_conntrack
+        self._watch_failures = spec.lab is None and spec.load.stop_on_failures
+        self._ticks: deque[_Tick] = deque()
+        self._failing_since_s: float | None = None
+
+    def see(self, batch: Batch, now_s: float) -> None:
+        failed = batch.column("failed")
+        longest_s = float(np.max(batch.rows["latency_us"][failed], initial=0)) / 1e6
+        self._ticks.append(_Tick(now_s, len(failed), int(failed.sum()), longest_s))
+
+    def reason_to_stop(self, now_s: float) -> str | None:
+        while self._ticks and self._ticks[0].time_s < now_s - FAILING_FOR_S:
+            self._ticks.popleft()
+        if self._watch_table and (fill := conntrack_fill()) and fill[0] > CONNTRACK_LIMIT_SHARE * fill[1]:
+            return (
+                f"the conntrack table passed {CONNTRACK_LIMIT_SHARE:.0%} ({fill[0]:,} of {fill[1]:,}); "
+                "--no-stop-on-conntrack goes on regardless"
+            )
+        failed, lookups = sum(tick.failed for tick in self._ticks), sum(tick.lookups for tick in self._ticks)
+        mostly_failed = failed >= _FEWEST_FAILURES and 2 * failed > lookups
+        if not mostly_failed:
+            self._failing_since_s = None
+        elif self._failing_since_s is None:
+            # Lookups that time out have been failing since they began, not since they ended.
+            failing = (tick for tick in self._ticks if 2 * tick.failed > tick.lookups)
+            self._failing_since_s = min(tick.time_s - tick.longest_failure_s for tick in failing)
+        if self._watch_failures and self._failing_since_s and now_s - self._failing_since_s >= FAILING_FOR_S:
+            return f"most lookups failed for {FAILING_FOR_S} s; --no-stop-on-failures goes on regardless"
+        return None

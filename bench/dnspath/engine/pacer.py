@@ -1,0 +1,166 @@
+"""One worker's load: starts lookups when they are due, and turns the socket loop. It never blocks."""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator
+from time import monotonic
+
+from dnspath.engine import arrivals
+from dnspath.engine.applications import Application, Applications, Request
+from dnspath.engine.loop import MAX_EVENTS, SWEEP_S, SocketLoop
+from dnspath.engine.mix import Entry, entries
+from dnspath.engine.sockets import Alarm
+from dnspath.engine.tally import Tally
+from dnspath.engine.target import Target
+from dnspath.scenario.model import RunSpec
+
+_STARTS_PER_TURN = 8  # replies wait while lookups start, and that wait would pass for latency
+_STARTS_WHEN_BEHIND = 32
+_BEHIND_S = 0.002
+_LATEST_START_S = 1.0  # later than this, a lookup is skipped, so that a pause here is not followed by a flood
+_END_GRACE_S = 0.1
+_WINDOW = 64  # lookups kept in flight at `--rate max`, beside those that are stalling
+_NEVER = float("inf")
+
+
+class Pacer:
+    """Call `turn` whenever the loop's epoll is readable, until it is `done`: the schedule over, the rest drained."""
+
+    def __init__(
+        self, spec: RunSpec, target: Target, loop: SocketLoop, tally: Tally, worker: int, workers: int
+    ) -> None:
+        self.applications = Applications(loop, tally, target, spec.pod, spec.seed)
+        self.end_s = _NEVER
+        self.done = self.stopped_early = False
+        self._spec, self._loop, self._tally = spec, loop, tally
+        self._worker, self._workers = worker, workers
+        self._entries = entries(spec.names, spec.pod)
+        self._alarm = Alarm()
+        loop.on_readable(self._alarm.descriptor, lambda: None)
+        self._numbers = itertools.count(worker, workers)
+        self._first = self._new_application()  # has the schedule until, and unless, a Locust user takes it
+        self._unclaimed = [self._first]
+        self._sharing: list[Application] = []
+        self._next_application = itertools.repeat(self._first).__next__
+        self._start_s = self._sweep_s = 0.0
+        self._drain_s = spec.load.drain_s
+        self._flat_out: Iterator[Entry] | None = None
+        self._chunks: Iterator[arrivals.Arrivals] = iter(())
+        self._due_s: list[float] = []
+        self._due_entries: list[Entry] = []
+        self._position = 0
+
+    def _new_application(self) -> Application:
+        number = next(self._numbers)
+        return Application(number, number % (len(self._loop.sockets.pods) or 1))
+
+    def join(self, *, shares_schedule: bool) -> Application:
+        application = self._unclaimed.pop() if self._unclaimed else self._new_application()
+        if shares_schedule:
+            self._share_among([*self._sharing, application])
+        return application
+
+    def leave(self, application: Application) -> None:
+        self._share_among([other for other in self._sharing if other is not application])
+
+    def _share_among(self, applications: list[Application]) -> None:
+        self._sharing = applications
+        self._next_application = itertools.cycle(applications or [self._first]).__next__
+
+    def begin(self, start_s: float) -> None:
+        load, weights = self._spec.load, [entry.weight for entry in self._entries]
+        self._start_s = self._sweep_s = start_s
+        self.end_s = start_s + load.warmup_s + load.duration_s
+        if weights and load.rate == "max":
+            chosen = itertools.chain.from_iterable(arrivals.choices(weights, self._spec.seed, self._worker))
+            self._flat_out = map(self._entries.__getitem__, chosen)
+        elif weights:
+            self._chunks = arrivals.schedule(load, weights, self._spec.seed, self._worker, self._workers)
+            self._next_chunk()
+        self._alarm.set(start_s)
+
+    def stop(self, drain_s: float) -> None:
+        """Ends the schedule now, if it has not ended, and gives lookups in flight at most `drain_s` more."""
+        if self.done:
+            return
+        now_s = monotonic()
+        self.stopped_early |= now_s < self.end_s
+        self.end_s = min(self.end_s, now_s)
+        self._drain_s = min(self._drain_s, now_s - self.end_s + drain_s)
+        self._alarm.set(now_s)
+
+    def turn(self) -> None:
+        loop, shortcut = self._loop, self.applications.shortcut
+        polled_s = monotonic()
+        events = loop.sockets.epoll.poll(0, MAX_EVENTS)
+        shortcut.serve(events)
+        if polled_s >= self._sweep_s:
+            shortcut.sweep(polled_s - SWEEP_S)
+            loop.sweep()
+            self._sweep_s = polled_s + SWEEP_S
+        if len(events) < MAX_EVENTS and loop.next_deadline_s() <= polled_s:
+            loop.expire(polled_s)
+        now_s = monotonic()
+        next_due_s = self._start_due(now_s) if self._flat_out is None else self._fill_window(self._flat_out, now_s)
+        if now_s >= self.end_s and next_due_s == _NEVER:
+            self.done = not self.applications.in_flight or now_s >= self.end_s + self._drain_s
+        self._alarm.set(min(next_due_s, self._sweep_s, loop.next_deadline_s()))
+
+    def _next_chunk(self) -> None:
+        chunk = next((chunk for chunk in self._chunks if len(chunk.due_us)), None)
+        self._position = 0
+        self._due_s = (self._start_s + chunk.due_us / 1e6).tolist() if chunk else []
+        self._due_entries = [self._entries[index] for index in chunk.choice.tolist()] if chunk else []
+
+    def _start_due(self, now_s: float) -> float:
+        """Returns when the next lookup is due."""
+        due_s, first = self._due_s, self._position
+        if not due_s or due_s[first] >= self.end_s:
+            return _NEVER
+        if due_s[first] > now_s:
+            return due_s[first]
+        too_late_s = self.end_s if now_s > self.end_s + _END_GRACE_S else now_s - _LATEST_START_S
+        if due_s[first] <= too_late_s:
+            last = bisect_right(due_s, too_late_s, first)
+            for skipped_s in due_s[first:last]:
+                self._tally.skip("behind", skipped_s)
+        else:
+            most = _STARTS_WHEN_BEHIND if now_s - due_s[first] > _BEHIND_S else _STARTS_PER_TURN
+            last = bisect_right(due_s, min(now_s, self.end_s), first, min(first + most, len(due_s)))
+            self._start(zip(self._due_entries[first:last], due_s[first:last], strict=True))
+        self._position = last
+        if last == len(due_s):
+            self._next_chunk()
+        return self._due_s[self._position] if self._due_s else _NEVER
+
+    def _fill_window(self, chosen: Iterator[Entry], now_s: float) -> float:
+        if now_s >= self.end_s:
+            return _NEVER
+        if now_s < self._start_s:
+            return self._start_s
+        applications = self.applications
+        busy = len(applications.shortcut.flights) + len(self._loop.recently_active) + applications.system_calls
+        if applications.is_strained():
+            self._start(iter([(next(chosen), now_s)]))  # so that what ran out is counted
+            return now_s + SWEEP_S
+        in_flight = applications.in_flight
+        self._start(zip(itertools.islice(chosen, max(0, _WINDOW - busy)), itertools.repeat(now_s)))
+        all_waiting = applications.in_flight - in_flight + busy >= _WINDOW
+        return self.end_s if all_waiting else now_s
+
+    def _start(self, lookups: Iterator[tuple[Entry, float]]) -> None:
+        applications, next_application = self.applications, self._next_application
+        begin, unstrained = applications.shortcut.begin, not applications.is_strained()
+        for entry, due_s in lookups:
+            application = next_application()
+            if unstrained and (step := entry.first_step):
+                begin(entry, step, due_s, application.number, application.pod)
+            else:
+                applications.start(application, Request(entry, due_s, application.number))
+
+    def shut(self) -> None:
+        self.done = True
+        self.applications.shut()
+        self._alarm.close()

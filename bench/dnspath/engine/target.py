@@ -1,0 +1,125 @@
+"""Where the load goes. It goes only where it was told."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dnspath.engine.system import HOST_RESOLV_CONF, check_types
+from dnspath.errors import InputError
+from dnspath.resolver import kubelet
+from dnspath.resolver.config import MAX_FILE_BYTES, MAX_NAMESERVERS
+from dnspath.resolver.profiles import load_resolver
+from dnspath.resolver.stub import Stub
+from dnspath.scenario.fields import as_words, check_address
+from dnspath.scenario.model import RunSpec
+from dnspath.textfile import read_bytes
+
+_KUBELET_SETTINGS = {"namespace", "cluster_domain", "dns_policy", "dns_config"}
+_RESOLVER_VARIABLES = ("LOCALDOMAIN", "RES_OPTIONS")
+
+
+def in_kubernetes_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+
+
+def read_resolv_conf(path: Path) -> str:
+    """As it is, line endings and all, since resolvers differ in what they make of those."""
+    return read_bytes(path, what="a resolv.conf", limit_bytes=MAX_FILE_BYTES).decode(errors="replace")
+
+
+def parse_nameservers(values: Sequence[str]) -> tuple[str, ...]:
+    try:
+        nameservers = tuple(check_address(word) for value in values for word in as_words(value))
+    except ValueError as error:
+        raise InputError(f"--nameserver: {error}") from None
+    if len(nameservers) > MAX_NAMESERVERS:
+        raise InputError(f"--nameserver: resolvers use at most {MAX_NAMESERVERS}; give no more than that")
+    return nameservers
+
+
+@dataclass(frozen=True)
+class Target:
+    """A resolv.conf, and what else a resolver reads."""
+
+    resolv_conf: str
+    profiles: tuple[str, ...]
+    hostname: str = ""
+    environ: Mapping[str, str] = field(default_factory=dict)
+
+    def resolver(self, profile: str, seed: int | None = None) -> Stub:
+        """The system profile is taken to read its file as glibc does."""
+        profile = "glibc" if profile == "system" else profile
+        return load_resolver(
+            profile, self.resolv_conf.encode(), hostname=self.hostname, environ=self.environ, seed=seed
+        )
+
+    def nameservers(self) -> list[str]:
+        return list(dict.fromkeys(server for name in self.profiles for server in self.resolver(name).nameservers))
+
+    def warnings(self) -> list[str]:
+        texts = (f"resolv.conf: {text}" for name in self.profiles for text in self.resolver(name).config.warnings)
+        return list(dict.fromkeys(texts))
+
+    def shortest_timeout_s(self) -> float:
+        """glibc waits less for the second of three nameservers than for the first."""
+        config = self.resolver("system").config
+        return max(1, config.timeout_s * 2 // 3 if len(config.nameservers) == MAX_NAMESERVERS else config.timeout_s)
+
+
+def find_target(spec: RunSpec, resolv_conf: str | None, nameservers: Sequence[str]) -> Target:
+    """`resolv_conf` is the text of a file that the user named. `nameservers` replace those of the file that applies."""
+    if resolv_conf is None and (in_kubernetes_pod() or os.environ.get("DNSPATH_IN_LAB")):
+        resolv_conf = read_resolv_conf(HOST_RESOLV_CONF)
+    if resolv_conf is None and not nameservers:
+        raise InputError(
+            "say where the load should go, with --nameserver IP or --resolv-conf FILE; "
+            "outside a Kubernetes pod this machine's own resolver is no default"
+        )
+    listed = "".join(f"nameserver {server}\n" for server in nameservers)
+    if resolv_conf is None:
+        text = kubelet.compose(spec.pod, listed, nameservers).text if _is_described_pod(spec) else listed
+    elif nameservers:
+        kept = [line for line in resolv_conf.splitlines(keepends=True) if line.split()[:1] != ["nameserver"]]
+        text = listed + "".join(kept)
+    else:
+        text = resolv_conf
+    of_this_host = resolv_conf is not None and spec.lab is None
+    target = Target(
+        kubelet.with_overrides(text, spec.pod),
+        tuple(spec.pod.profiles),
+        socket.gethostname() if of_this_host else "",
+        {name: os.environ[name] for name in _RESOLVER_VARIABLES if of_this_host and name in os.environ},
+    )
+    _check(target, spec)
+    return target
+
+
+def _is_described_pod(spec: RunSpec) -> bool:
+    return bool(_KUBELET_SETTINGS & spec.pod.model_fields_set)
+
+
+def _check(target: Target, spec: RunSpec) -> None:
+    if "system" in target.profiles:
+        for name in spec.names:
+            check_types(name.types)
+    for profile in target.profiles:
+        config = target.resolver(profile).config
+        if config.falls_back:
+            why = "".join(f" ({warning})" for warning in config.warnings[:1]) or "; add a `nameserver IP` line"
+            raise InputError(
+                f"{profile} finds no nameserver that it can use in this resolv.conf, and would fall back to "
+                f"{config.nameservers[0]}, which the file does not name{why}"
+            )
+        if not config.attempts or (profile.startswith("musl") and not config.timeout_s):
+            raise InputError(f"with attempts:0 or timeout:0 in this resolv.conf, {profile} sends nothing; raise it")
+        for server in config.nameservers:
+            address = ipaddress.ip_address(server)
+            if address.is_multicast or address.is_unspecified or server == "255.255.255.255":
+                raise InputError(f"nameserver {server} is not one host's address; name the server itself")
+            if address.is_global and spec.lab is None and not spec.load.allow_public:
+                raise InputError(f"nameserver {server} is a public address; if it is yours to load, add --allow-public")

@@ -1,0 +1,168 @@
+"""Finding a scenario, laying flags over it, and saying exactly what is wrong with either."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from dnspath.errors import InputError
+from dnspath.scenario.document import Document, Location
+from dnspath.scenario.model import MAX_RUNS, SWEPT_SECTIONS, RunSpec, Scenario, Variant, overlay
+from dnspath.scenario.workload import Name
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_FLAG_OF_KEY = {"names": "name", "types": "type", "variants": "variant", "options": "option"}
+
+
+def bundled_scenarios() -> dict[str, Path]:
+    """From the wheel, or from the checkout when the package runs in place."""
+    checkout = _PACKAGE.parents[1] / "scenarios"
+    folder = checkout if _PACKAGE.parent.name == "bench" and checkout.is_dir() else _PACKAGE / "bundled_scenarios"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_scenario(name_or_path: str | None, overrides: Mapping[str, Any] | None = None) -> Scenario:
+    """None is the empty scenario. `overrides` has a scenario's shape and comes from flags; a flag ends its sweep."""
+    values: dict[str, Any] = {}
+    if name_or_path is not None:
+        document = Document(_find(name_or_path))
+        values = {"name": document.path.stem[:100], **document.values}
+        origins: list[int] = []
+        if isinstance(values.get("names"), list | dict):
+            entries = list(_expand_name_files(document))
+            values["names"], origins = [name for _, name in entries], [index for index, _ in entries]
+
+        def in_file(location: Location) -> str:
+            if location[:1] == ("names",) and len(location) > 1 and origins:
+                location = ("names", origins[int(location[1])], *location[2:])
+            return f"{document.place(location)}: {_dotted(location)}".removesuffix(": ")
+
+        scenario = _validate(values, in_file)
+        if not overrides:
+            return scenario
+    values = overlay(values, overrides or {})
+    for key, section in SWEPT_SECTIONS.items():
+        if key in (overrides or {}).get(section, {}) and "sweep" in values:
+            values["sweep"] = {axis: steps for axis, steps in values["sweep"].items() if axis != key}
+    return _validate(values, _as_flag)
+
+
+def choose_variants(scenario: Scenario, names: Sequence[str]) -> list[Variant]:
+    """The scenario's own by name, else built-in ones. No names means all of the scenario's."""
+    own = {variant.name: variant for variant in scenario.variants}
+    try:
+        chosen = [own.get(name) or Variant.model_validate(name) for name in dict.fromkeys(names)]
+        scenario.run_specs(chosen)
+    except ValidationError as error:
+        raise InputError(f"--variant: {_explain(error, RunSpec)[1]} (this scenario has {', '.join(own)})") from None
+    return chosen or list(scenario.variants)
+
+
+def _find(name_or_path: str) -> Path:
+    path, bundled = Path(name_or_path), bundled_scenarios()
+    if name_or_path in bundled and not path.is_file():
+        return bundled[name_or_path]
+    if path.suffix or len(path.parts) > 1 or path.exists():
+        return path
+    close = difflib.get_close_matches(name_or_path, bundled, n=1)
+    mend = f"did you mean {close[0]}?" if close else "`dnspath scenarios` lists them"
+    raise InputError(f"{name_or_path!r} is neither a file nor a bundled scenario; {mend}")
+
+
+def _expand_name_files(document: Document) -> Iterator[tuple[int, Any]]:
+    """An entry `{file: PATH, weight: W}` stands for the list's names, which share its weight."""
+    entries = document.values["names"]
+    for index, entry in enumerate(entries if isinstance(entries, list) else [entries]):
+        if not isinstance(entry, dict) or "file" not in entry:
+            yield index, entry
+            continue
+        from dnspath.scenario.namelists import read_names
+
+        weight = entry.get("weight")
+        if entry.keys() - {"file", "weight"} or not (weight is None or (type(weight) in (int, float) and weight > 0)):
+            raise InputError(f"{document.place(('names', index))}: beside `file`, give only a `weight` above 0")
+        names: Sequence[Name] = read_names(document.path.parent / str(entry["file"])).names
+        scale = weight / sum(name.weight for name in names) if weight else 1
+        for name in names:
+            yield index, name.model_copy(update={"weight": name.weight * scale})
+
+
+def _validate(values: Mapping[str, Any], place: Callable[[Location], str]) -> Scenario:
+    try:
+        scenario = Scenario.model_validate(values)
+    except ValidationError as error:
+        location, message = _explain(error, Scenario)
+        raise InputError(f"{place(location)}: {message}") from None
+    labels = [variant.name for variant in scenario.variants]
+    for index, label in enumerate(labels):
+        if label in labels[:index]:
+            raise InputError(f"{place(('variants', index))}: {label!r} is there twice; give each its own name")
+    runs = scenario.repeat * len(labels) * math.prod(len(steps) or 1 for _, steps in scenario.sweep)
+    if runs > MAX_RUNS:
+        raise InputError(f"{place(('sweep',))}: makes {runs:,} runs, and the limit is {MAX_RUNS:,}; sweep fewer values")
+    bare = scenario.model_copy(update={"names": ()})
+    trials: list[tuple[Location, Variant | str, dict[str, Any]]] = [
+        *((("sweep", key, index), "-", {key: step}) for key, steps in bare.sweep for index, step in enumerate(steps)),
+        *((("variants", index), variant, {}) for index, variant in enumerate(bare.variants)),
+    ]
+    for origin, variant, cell in trials:
+        try:
+            bare.run_spec(variant, cell, 1)
+        except ValidationError as error:
+            location, message = _explain(error, RunSpec)
+            raise InputError(f"{place(origin if cell else origin + location)}: {message}") from None
+    return scenario
+
+
+def _explain(error: ValidationError, model: type[BaseModel]) -> tuple[Location, str]:
+    """The first fault. An unknown key goes first, since a misspelling also makes the right key seem missing."""
+    detail = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+    location = tuple(part for part in detail["loc"] if "[" not in str(part))
+    if detail["type"] == "extra_forbidden":
+        return location, _unknown_key(model, location)
+    if detail["type"] == "missing":
+        return location, "is missing"
+    if detail["type"] == "value_error":
+        return location, str(detail["ctx"]["error"])
+    if detail["type"] in ("model_type", "dict_type", "model_attributes_type"):
+        return location, f"needs `key: value` lines (with a space after the colon), not {detail['input']!r:.60}"
+    if detail["type"] == "string_pattern_mismatch":
+        return location, f"{detail['input']!r:.60} holds characters that it cannot have"
+    return location, f"{detail['msg'].replace('Input should', 'should')}, not {detail['input']!r:.60}"
+
+
+def _keys(model: type[BaseModel]) -> dict[str, Any]:
+    return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+
+
+def _models_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for argument in get_args(annotation) for model in _models_in(argument)]
+
+
+def _unknown_key(model: type[BaseModel], location: Location) -> str:
+    keys, unknown = _keys(model), str(location[-1]).lower().replace("-", "_")
+    for part in location[:-1]:
+        if isinstance(part, str) and part in keys:
+            keys = {key: inner for section in _models_in(keys[part]) for key, inner in _keys(section).items()}
+    for section in ("load", "pod", "lab"):
+        if unknown not in keys and any(unknown in _keys(inner) for inner in _models_in(keys.get(section))):
+            return f"belongs under `{section}:`"
+    close = difflib.get_close_matches(unknown, keys, n=1)
+    return f"unknown key; did you mean `{close[0]}`?" if close else f"unknown key; the keys here are {', '.join(keys)}"
+
+
+def _dotted(location: Location) -> str:
+    return ".".join(part for part in location if isinstance(part, str))
+
+
+def _as_flag(location: Location) -> str:
+    words = [part for part in location if isinstance(part, str)]
+    key = words[1] if len(words) > 1 and words[0] in ("pod", "load", "names") else words[0]
+    return "--" + _FLAG_OF_KEY.get(key, key.replace("_", "-"))

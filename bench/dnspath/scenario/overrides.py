@@ -1,0 +1,62 @@
+"""Flags as changes to a scenario. The commands and plain Locust share them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dnspath.errors import InputError
+from dnspath.scenario.fields import as_words
+from dnspath.scenario.files import load_scenario
+from dnspath.scenario.model import Scenario
+from dnspath.scenario.workload import Name
+
+_SECTION_OF_FLAG = {
+    **dict.fromkeys(("rate", "duration", "warmup", "drain", "slow", "arrivals", "users", "workers"), "load"),
+    **dict.fromkeys(("reuse_sockets", "allow_public"), "load"),
+    **dict.fromkeys(("profile", "ndots", "search", "options"), "pod"),
+    **dict.fromkeys(("seed", "repeat"), ""),
+}
+_SWITCHED_OFF = ("capture", "stop_on_conntrack", "stop_on_failures")  # by --no-capture and so on
+
+
+def scenario_from_flags(scenario: str | None, flags: Mapping[str, Any]) -> tuple[Scenario, tuple[str, ...]]:
+    """The scenario, and notes on how its name list was read. A flag that was not given is None, False or empty."""
+    given = {
+        flag: value
+        for flag, value in flags.items()
+        if value is not None and value is not False and value not in ("", [])
+    }
+    overrides: dict[str, Any] = {}
+    for flag, section in _SECTION_OF_FLAG.items():
+        if flag in given:
+            value = given[flag]
+            (overrides.setdefault(section, {}) if section else overrides)[flag] = (
+                _words(value) if isinstance(value, list) else value
+            )
+    for key in _SWITCHED_OFF:
+        if f"no_{key}" in given:
+            overrides.setdefault("load", {})[key] = False
+    traits = {key: given[flag] for flag, key in (("type", "types"), ("expect", "expect")) if flag in given}
+    if traits and "name" not in given:
+        raise InputError("--type and --expect describe the names given with --name; add one")
+    names: list[Any] = [{"name": name, **traits} for name in _words(given.get("name", []))]
+    notes: tuple[str, ...] = ()
+    if "names" in given:
+        from dnspath.scenario.namelists import read_names
+
+        listed = read_names(Path(given["names"]))
+        names, notes = [*names, *listed.names], listed.notes
+    if names:
+        overrides["names"] = names
+    loaded = load_scenario(scenario, overrides)
+    if not loaded.names:
+        name = f"kubernetes.default.svc.{loaded.pod.cluster_domain}"
+        notes = (f"no names were given, so the load asks for {name}, which every cluster has",)
+        loaded = loaded.model_copy(update={"names": (Name.model_validate(name),)})
+    return loaded, notes
+
+
+def _words(values: list[str] | str) -> list[str]:
+    return [word for value in ([values] if isinstance(values, str) else values) for word in as_words(value)]
