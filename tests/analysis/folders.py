@@ -76,7 +76,7 @@ def write_run(parent, variant="direct", rows=None, *, spec=(), facts=(), tables=
 
 def write_observation(parent, facts=(), tables=()):
     """What `dnspath observe` leaves: no load, and so no lookups."""
-    run_dir = create_run(parent, {"variant": "observed"}, place="host")
+    run_dir = create_run(parent, {"variant": "observe"}, place="host")
     recorder = Recorder(run_dir, "observer")
     recorder.note(dict(facts))
     for name, rows in dict(tables).items():

@@ -8,10 +8,13 @@ from dnspath.analysis import settings
 from dnspath.analysis.groups import Group
 from dnspath.analysis.wording import listed, sentence
 
+_SHAPE_OF_LOAD = ("names", "place", "load.rate", "load.arrivals", "load.reuse_sockets", "load.slow")
+
 
 def warnings(groups: Sequence[Group]) -> list[str]:
     """What spoils or limits the comparison."""
-    return _say_once([(group, text) for group in groups for text in _warnings_of(group)], groups)
+    found = [(group, text) for group in groups for text in _warnings_of(group)]
+    return _say_once(found + list(_unlike_loads(groups)), groups)
 
 
 def remarks(groups: Sequence[Group]) -> list[str]:
@@ -35,6 +38,16 @@ def _warnings_of(group: Group) -> Iterator[str]:
     for other in surroundings[1:]:
         if keys := settings.differences(surroundings[0], other):
             yield f"the pooled runs differ: {settings.describe_differences(surroundings[0], other, keys)}"
+
+
+def _unlike_loads(groups: Sequence[Group]) -> Iterator[tuple[Group, str]]:
+    loaded = [group for group in groups if group.tally.count() and not group.unlike]
+    for group in loaded:
+        first = next(other for other in loaded if other.cell == group.cell)
+        keys = [key for key in settings.differences(group.settings, first.settings) if key in _SHAPE_OF_LOAD]
+        if keys:
+            how = settings.describe_differences(group.settings, first.settings, keys)
+            yield group, f"not under the same load as {first.label}: {how}"
 
 
 def _remarks_of(group: Group) -> Iterator[str]:

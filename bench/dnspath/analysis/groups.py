@@ -10,6 +10,8 @@ from typing import Any
 
 from dnspath.analysis import settings
 from dnspath.analysis.lookups import Micros, Tally, joined, percentiles_ms, pool_tallies
+from dnspath.analysis.losses import Losses, read_losses
+from dnspath.analysis.servers import server_load
 from dnspath.analysis.summary import CONNTRACK_COUNTERS, Reading, add_captures, lookup_counts, read, total_of_all
 from dnspath.results.stored import StoredRun
 
@@ -57,6 +59,16 @@ class Group:
     def latency_us(self) -> Micros:
         return joined(reading.lookups.latency_us for reading in self.readings)
 
+    def stalled_us(self) -> Micros:
+        return joined(reading.lookups.latency_us[reading.lookups.stalled] for reading in self.readings)
+
+    @cached_property
+    def losses(self) -> Losses:
+        return read_losses(self.runs)
+
+    def has_server(self, role: str) -> bool:
+        return bool(self.readings[0].with_role("servers", role))
+
     def rise(self, source: str, name: str) -> int:
         """How far a counter rose on all nodes, in the runs that sampled it."""
         return sum(reading.counters.rise(source, name) or 0 for reading in self.readings)
@@ -77,6 +89,7 @@ class Group:
             "latency_ms": percentiles_ms(self.latency_us()) if len(runs) > 1 else runs[0]["latency_ms"],
             "capture": add_captures(run["capture"] for run in runs),
             "conntrack": _pool_conntrack([run["conntrack"] for run in runs]),
+            "servers": server_load([run.manifest for run in self.runs], self.tally.count()),
         }
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 Settings = dict[str, Any]
 
+_MOST_DESCRIBED = 5
 _WITHOUT_EFFECT = {"load.capture_mb", "load.allow_public", "load.stop_on_conntrack", "load.stop_on_failures"}
-_IN_RESOLV_CONF = ("nameservers", "search", "ndots", "options")
-_SEEN_WHILE_RUNNING = (*_IN_RESOLV_CONF, "servers")  # a run that crashed early lacks these
+IN_RESOLV_CONF = ("nameservers", "search", "ndots", "options")
+_SEEN_WHILE_RUNNING = (*IN_RESOLV_CONF, "servers")  # a run that crashed early lacks these
 
 
 def settings_of(manifest: Mapping[str, Any]) -> Settings:
@@ -24,7 +25,7 @@ def settings_of(manifest: Mapping[str, Any]) -> Settings:
     settings["names"] = f"{len(names)} names, digest {digest}"
     if isinstance(manifest.get("resolv_conf"), str):
         # The file holds the effect of these keys, and of everything that kubelet or the user added.
-        settings = {key: value for key, value in settings.items() if key.removeprefix("pod.") not in _IN_RESOLV_CONF}
+        settings = {key: value for key, value in settings.items() if key.removeprefix("pod.") not in IN_RESOLV_CONF}
         settings |= _read_resolv_conf(manifest["resolv_conf"])
     if manifest.get("servers"):
         settings["servers"] = sorted({f"{s.get('role')}: {s.get('kind')}" for s in manifest["servers"].values()})
@@ -44,12 +45,13 @@ def surroundings_of(manifest: Mapping[str, Any]) -> Settings:
 
 def differences(one: Settings, other: Settings) -> list[str]:
     unknown = {key for key in _SEEN_WHILE_RUNNING if key not in one or key not in other}
-    unknown |= {f"pod.{key}" for key in _IN_RESOLV_CONF if (key in one) != (key in other)}
+    unknown |= {f"pod.{key}" for key in IN_RESOLV_CONF if (key in one) != (key in other)}
     return sorted(key for key in (one.keys() | other.keys()) - unknown if one.get(key) != other.get(key))
 
 
 def describe_differences(one: Settings, other: Settings, keys: list[str]) -> str:
-    return "; ".join(f"{key} {show(one.get(key))} against {show(other.get(key))}" for key in keys)
+    shown = [f"{key} {show(one.get(key))} against {show(other.get(key))}" for key in keys[:_MOST_DESCRIBED]]
+    return "; ".join(shown + [f"and {len(keys) - len(shown)} more"] * (len(keys) > len(shown)))
 
 
 def show(value: Any) -> str:

@@ -10,6 +10,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+SIGNIFICANT = 0.01
 _MOST_SPLITS = 50_000  # past this many, a seeded sample of them stands for all
 
 

@@ -10,10 +10,11 @@ from weakref import WeakKeyDictionary
 from dnspath.analysis import validity
 from dnspath.analysis.counters import Counters
 from dnspath.analysis.lookups import Tally, percentiles_ms, read_lookups
+from dnspath.analysis.servers import server_load, with_role
 from dnspath.results.stored import StoredRun
 
 CAPTURE_COUNTS = ("queries", "responses", "unanswered", "retransmits", "inferred_retransmits", "dropped_by_capture")
-CONNTRACK_COUNTERS = ("insert_failed", "drop", "early_drop", "clash_resolve", "chaintoolong")
+CONNTRACK_COUNTERS = ("insert_failed", "drop", "early_drop", "clash_resolve", "chain_toolong")
 
 
 class Reading:
@@ -25,8 +26,7 @@ class Reading:
         self.counters = Counters(run)
 
     def with_role(self, section: str, role: str) -> dict[str, dict[str, Any]]:
-        """The manifest's `nodes`, `captures` or `servers` of one role."""
-        return {name: entry for name, entry in self.manifest.get(section, {}).items() if entry.get("role") == role}
+        return with_role(self.manifest, section, role)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -48,6 +48,7 @@ class Reading:
             "lag_ms": self.lookups.lag_ms,
             "capture": add_captures(self.with_role("captures", "client").values()),
             "conntrack": self._conntrack(),
+            "servers": server_load([manifest], self.lookups.tally.count()),
             "not_measured": manifest.get("not_measured", {}),
             "notes": manifest.get("notes", []),
         }
@@ -57,8 +58,8 @@ class Reading:
         if last_us is None or "measure_from_us" not in window:
             return None
         # A run that was killed never moved its window's end, and one that fell behind started lookups after it.
-        killed = not self.manifest.get("sealed") or "end_us" not in window
-        length_us = (last_us if killed else max(window["end_us"], last_us)) - window["measure_from_us"]
+        end_us = max(window.get("end_us", 0), last_us) if self.manifest.get("complete") else last_us
+        length_us = end_us - window["measure_from_us"]
         return self.lookups.tally.count() * 1e6 / length_us if length_us > 0 else None
 
     def _conntrack(self) -> dict[str, int | None] | None:

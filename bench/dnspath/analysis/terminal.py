@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from dnspath.analysis import caveats
+from dnspath.analysis.finding import find
 from dnspath.analysis.groups import group_runs
 from dnspath.analysis.tables import Table, lookups_table, packets_table
 from dnspath.analysis.wording import printable
@@ -23,6 +24,12 @@ def print_comparison(runs: Sequence[StoredRun]) -> None:
     groups = group_runs(runs)
     blocks = [format_table(lookups_table(groups)), format_table(packets_table(groups))]
     blocks.append("\n".join(wrap(text, "Warning: ") for text in caveats.warnings(groups)))
+    finding = find(groups)
+    blocks.append("\n".join(map(wrap, [finding.headline, " ".join(finding.evidence)])))
+    blocks += [
+        "\n".join([wrap(f"{cause.title}. {cause.evidence}", "Why: "), wrap(cause.advice, "Fix: ")])
+        for cause in finding.causes
+    ]
     blocks.append("\n".join(wrap(text, "Note: ") for text in caveats.remarks(groups)))
     print_text("\n\n".join(filter(None, blocks)))
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dnspath.analysis.significance import upper_bound
+from dnspath.units import format_share
+
 
 def listed(items: Sequence[str], most: int = 4) -> str:
     if len(items) > most:
@@ -17,6 +20,15 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+
+
+def none_means(trials: int) -> str:
+    """Seeing none does not show that there are none."""
+    return f"so under {format_share(upper_bound(0, trials))} at 95% confidence"
+
+
+def p_text(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,7 @@ def summary(
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
 ) -> None:
     """Print the table and the finding for stored runs."""
+    from dnspath.analysis.finding import find
     from dnspath.analysis.groups import group_runs
     from dnspath.analysis.summary import summarize
     from dnspath.analysis.terminal import print_comparison
@@ -26,7 +28,12 @@ def summary(
 
     runs = find_runs(folder)
     if as_json:
-        pooled = [group.summary for group in group_runs(runs)]
-        print(json.dumps({"runs": [summarize(run) for run in runs], "pooled": pooled}, indent=2))
+        groups = group_runs(runs)
+        content = {
+            "runs": [summarize(run) for run in runs],
+            "pooled": [group.summary for group in groups],
+            "finding": dataclasses.asdict(find(groups)),
+        }
+        print(json.dumps(content, indent=2))
     else:
         print_comparison(runs)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dnspath.analysis.gate.regression import Floors, compare_runs
 from dnspath.analysis.gate.samples import Side
 from dnspath.analysis.gate.verdict import Check, Outcome, Verdict
-from dnspath.analysis.settings import describe_differences, differences
+from dnspath.analysis.settings import IN_RESOLV_CONF, describe_differences, differences
 from dnspath.analysis.wording import listed
 from dnspath.errors import InputError
 
 LABEL_KEYS = ("variant", "label")  # two words for one thing
+VARIANT_KEYS = (*LABEL_KEYS, "lab", "pod", "servers", *IN_RESOLV_CONF)  # all that a variant may set
 
 
 def check_baseline(
@@ -37,7 +38,7 @@ def check_baseline(
 def _covers(name: str, key: str) -> bool:
     """`rate` is short for `load.rate`, and `lab` covers every key under it."""
     short_key = key.partition(".")[2]
-    return any(f"{full}.".startswith(f"{name}.") for full in (key, short_key, f"pod.{key}"))
+    return any(f"{full}.".startswith(f"{name}.") for full in (key, short_key))
 
 
 def _is_allowed(key: str, allowed: Sequence[str]) -> bool:
@@ -45,7 +46,7 @@ def _is_allowed(key: str, allowed: Sequence[str]) -> bool:
 
 
 def _check_names(allowed: Sequence[str], sides: Sequence[Side]) -> None:
-    keys = sorted({*LABEL_KEYS, *(key for side in sides for key in side.settings)})
+    keys = sorted({*VARIANT_KEYS, *(key for side in sides for key in side.settings)})
     for name in allowed:
         if not any(_covers(name, key) for key in keys):
             raise InputError(f"--allow-difference: {name!r} is not a setting; choose from {', '.join(keys)}")
@@ -87,9 +88,8 @@ def _why_unpaired(new: list[Side], old: list[Side], candidates: Sequence[Side], 
 def _why_unlike(new: Side, old: Side, allowed: Sequence[str]) -> str:
     if keys := [key for key in differences(new.settings, old.settings) if not _is_allowed(key, allowed)]:
         how = describe_differences(new.settings, old.settings, keys)
-        return (
-            f"its settings are unlike the baseline's ({how}); if that is meant, add --allow-difference {','.join(keys)}"
-        )
+        sections = ",".join(dict.fromkeys(".".join(key.split(".")[:2]) for key in keys))
+        return f"its settings are unlike the baseline's ({how}); if that is meant, add --allow-difference {sections}"
     ours, theirs = ({run.id for run in side.runs} for side in (new, old))
     if ours & theirs and ours != theirs:
         return "some runs are on both sides; give folders that do not hold each other"

@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dnspath.analysis.gate.verdict import MIN_LOOKUPS, SIGNIFICANT, Check, Outcome, Verdict
+from dnspath.analysis.gate.verdict import MIN_LOOKUPS, Check, Outcome, Verdict, enough_lookups
 from dnspath.analysis.groups import Group, group_runs
 from dnspath.analysis.lookups import Micros, joined, percentiles_ms
-from dnspath.analysis.significance import binomial_p, near_p99_cliff, upper_bound
+from dnspath.analysis.significance import SIGNIFICANT, binomial_p, near_p99_cliff
+from dnspath.analysis.wording import none_means
 from dnspath.results.stored import StoredRun
 from dnspath.units import format_share
 
@@ -47,14 +48,13 @@ def limit_checks(
             count = group.tally.count(**{metric: True})
             check = Check(group.label, metric, Outcome.PASS, value=count / lookups, limit=limit)
             if not count:
-                bound = format_share(upper_bound(0, lookups))
-                check = replace(check, reason=f"none in {lookups:,} lookups, so under {bound} at 95% confidence")
+                check = replace(check, reason=f"none in {lookups:,} lookups, {none_means(lookups)}")
             yield _judge(check, count, lookups, limit, f"{count:,} of {lookups:,} lookups {metric}")
 
 
 def _check_p99(group: Group, limit_ms: float) -> Iterator[Check]:
     stalled, lookups = group.tally.count(stalled=True), group.tally.count()
-    if lookups < MIN_LOOKUPS or not near_p99_cliff(stalled, lookups):
+    if not enough_lookups(lookups) or not near_p99_cliff(stalled, lookups):
         yield _check_latency(group.label, "p99", group.latency_us(), limit_ms)
         return
     reason = cliff_reason(stalled / lookups)
@@ -81,9 +81,9 @@ def _judge(check: Check, over: int, lookups: int, allowed_share: float, seen: st
     assert check.value is not None and check.limit is not None
     needed = max(MIN_LOOKUPS, math.ceil(round(2 / allowed_share, 6)) if allowed_share else 0)
     broken = check.value > check.limit * (1 + 1e-12)
-    if broken and (lookups >= needed or binomial_p(over, lookups, allowed_share) <= SIGNIFICANT):
+    if broken and (enough_lookups(lookups, needed) or binomial_p(over, lookups, allowed_share) <= SIGNIFICANT):
         return replace(check, outcome=Outcome.REGRESSION, reason=seen)
-    if lookups < needed:
+    if not enough_lookups(lookups, needed):
         reason = f"{lookups:,} lookups are too few, and this limit needs {needed:,}; raise the rate or the duration"
         return replace(check, outcome=Outcome.INCONCLUSIVE, reason=reason)
     return check

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from dnspath.analysis.gate.limits import cliff_reason
 from dnspath.analysis.gate.samples import RunSample
-from dnspath.analysis.gate.verdict import MIN_LOOKUPS, SIGNIFICANT, Check, Outcome
-from dnspath.analysis.significance import counts_p, near_p99_cliff, permutation_p, rank_p
+from dnspath.analysis.gate.verdict import MIN_LOOKUPS, Check, Outcome, enough_lookups
+from dnspath.analysis.significance import SIGNIFICANT, counts_p, near_p99_cliff, permutation_p, rank_p
 from dnspath.analysis.wording import counted
 from dnspath.units import format_share
 
@@ -36,8 +36,7 @@ def why_unfit(runs: Runs, side: str) -> str:
         return f"the {side}'s run {unfit[0]}" + (f" (and {len(unfit) - 1} more)" if unfit[1:] else "")
     if len(runs) < MIN_RUNS:
         return f"the {side} has {counted(len(runs), 'run')}, and a verdict needs {MIN_RUNS}; use --repeat {MIN_RUNS}"
-    # A Poisson schedule set for exactly the minimum falls short of it half the time.
-    if (fewest := min(run.lookups for run in runs)) < MIN_LOOKUPS - 4 * math.sqrt(MIN_LOOKUPS):
+    if not enough_lookups(fewest := min(run.lookups for run in runs)):
         return (
             f"a run of the {side} has {counted(fewest, 'lookup')}, and a verdict needs {MIN_LOOKUPS:,} in each "
             "(10,000 is better); raise the rate or the duration"

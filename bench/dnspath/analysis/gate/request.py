@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dnspath.analysis.gate.baseline import check_baseline
+from dnspath.analysis.gate.baseline import VARIANT_KEYS, check_baseline
 from dnspath.analysis.gate.limits import check_limits, limit_checks
 from dnspath.analysis.gate.regression import Floors, why_unfit
 from dnspath.analysis.gate.samples import baseline_text, read_baseline, side_of
@@ -54,7 +54,7 @@ class GateRequest:
             p99_relative=Floors.p99_relative if self.min_rise is None else self.min_rise,
             p99_ms=Floors.p99_ms if self.min_rise_s is None else self.min_rise_s * 1000,
         )
-        allowed = [*self.allowed, *(["variant"] if self.baseline_variant else [])]
+        allowed = [*self.allowed, *(VARIANT_KEYS if self.baseline_variant else [])]
         verdict = check_baseline(list(map(side_of, groups)), baselines or known, allowed=allowed, floors=floors)
         limits = (self.max_p99_s, self.max_stalled, self.max_failed)
         if any(limit is not None for limit in limits):

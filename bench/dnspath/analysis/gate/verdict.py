@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -11,7 +12,11 @@ from dnspath.analysis.wording import counted
 from dnspath.units import format_ms, format_share
 
 MIN_LOOKUPS = 2000
-SIGNIFICANT = 0.01
+
+
+def enough_lookups(count: int, needed: int = MIN_LOOKUPS) -> bool:
+    """A Poisson schedule that is set for exactly the minimum falls a little short of it half the time."""
+    return count >= needed - 4 * math.sqrt(needed)
 
 
 class Outcome(StrEnum):

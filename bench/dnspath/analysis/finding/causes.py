@@ -1,0 +1,89 @@
+"""Why lookups stalled or failed, from how they ended, where packets went missing and which counters moved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dnspath.analysis.finding.advice import ADVICE
+from dnspath.analysis.finding.packets import Clue, outside_only, packet_clues, upstream_clue
+from dnspath.analysis.groups import Group
+from dnspath.analysis.wording import listed
+from dnspath.units import format_ms, format_share
+
+_MOST_CAUSES = 4
+_MINOR = 0.1  # of a variant's weightiest clue
+_OUTCOMES = {
+    "refused": ("refused", "were refused"),
+    "servfail": ("servfail", "ended in SERVFAIL"),
+    "unreachable": ("server_down", "found the server unreachable"),
+    "wrong_address": ("wrong_answer", "got a wrong address"),
+    "answer": ("wrong_answer", "got an answer that should not exist"),
+    "nxdomain": ("not_found", "ended in an unexpected NXDOMAIN"),
+    "nodata": ("not_found", "got an unexpected empty answer"),
+    "error": ("bad_reply", "ended in an error"),
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    title: str
+    variants: list[str]
+    evidence: str  # from the variant that it hit hardest
+    advice: str
+
+
+def find_causes(groups: Sequence[Group]) -> list[Cause]:
+    """The weightiest first."""
+    found: dict[str, list[tuple[Clue, Group]]] = {}
+    for group in groups:
+        for clue in _clues(group):
+            found.setdefault(clue.kind, []).append((clue, group))
+    ordered = sorted(found.values(), key=lambda hits: -max(clue.weight for clue, _ in hits))
+    return [_cause(hits, named=len(groups) > 1) for hits in ordered[:_MOST_CAUSES]]
+
+
+def _cause(hits: list[tuple[Clue, Group]], *, named: bool) -> Cause:
+    clue, group = max(hits, key=lambda hit: hit[0].weight)
+    advice = ADVICE[clue.kind]
+    evidence = f"In {group.label}, {clue.evidence}." if named else f"{clue.evidence[0].upper()}{clue.evidence[1:]}."
+    if others := [other.label for _, other in hits if other is not group]:
+        evidence += f" Likewise in {listed(others, most=3)}."
+    text = advice.text if group.has_server("cache") else f"{advice.without_cache} {advice.text}".strip()
+    return Cause(clue.kind, advice.title, [other.label for _, other in hits], evidence, text)
+
+
+def _clues(group: Group) -> list[Clue]:
+    by_kind: dict[str, Clue] = {}
+    for clue in sorted([*packet_clues(group), *_outcome_clues(group)], key=lambda clue: -clue.weight):
+        by_kind.setdefault(clue.kind, clue)
+    heaviest = max((clue.weight for clue in by_kind.values()), default=0)
+    clues = [clue for clue in by_kind.values() if clue.weight >= _MINOR * heaviest]
+    return [*clues, *([] if clues else _slowness(group)), *_amplification(group)]
+
+
+def _outcome_clues(group: Group) -> Iterator[Clue]:
+    lookups = group.tally.count()
+    for outcome, part in group.tally.where(failed=True).by("outcome").items():
+        if outcome in _OUTCOMES:
+            kind, what = _OUTCOMES[outcome]
+            clue = Clue(kind, part.count() / lookups, f"{part.count():,} of {lookups:,} lookups {what}")
+            yield upstream_clue(group, clue) if kind == "servfail" and outside_only(group) else clue
+
+
+def _slowness(group: Group) -> Iterator[Clue]:
+    share = group.tally.share(slow=True, stalled=False)
+    if share and share >= 0.01:
+        threshold = format_ms(group.manifest["spec"]["load"]["slow"] * 1000)
+        yield Clue("slow", 1e-12, f"{format_share(share)} of lookups took over {threshold}")
+
+
+def _amplification(group: Group) -> Iterator[Clue]:
+    """Names that exist outside the cluster, and are reached only after the search list has failed."""
+    external = group.tally.where(name_class="external", outcome="answer", stalled=False, cached=False)
+    queries = external.per_lookup("queries")
+    if queries and queries > 4 and group.settings.get("ndots") not in ("0", "1", "2"):
+        share = (external.total("queries") or 0) / (group.tally.total("queries") or 1)
+        evidence = f"an external name takes {queries:.1f} queries, and such names make {share:.0%} of all queries"
+        yield Clue("search_list", 0, evidence)

@@ -1,0 +1,132 @@
+"""`dnspath.load`: stored runs as pandas frames."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dnspath.analysis.finding import Finding, find
+from dnspath.analysis.groups import Group, group_runs
+from dnspath.analysis.settings import show
+from dnspath.errors import InputError
+from dnspath.results.stored import StoredRun, find_runs
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Results:
+    """Each frame is read when first used, and starts with `run`, `label`, `variant`, `repeat` and a sweep's keys."""
+
+    def __init__(self, groups: Sequence[Group], *, whole: Results | None = None, warmup: bool = False) -> None:
+        self.groups = list(groups)
+        self.whole = whole or self  # what this was selected from; colours follow it
+        self._warmup = warmup
+
+    def __repr__(self) -> str:
+        return f"<dnspath results: {len(self._members)} runs of {', '.join(group.label for group in self.groups)}>"
+
+    def select(self, *variants: str, **cell: Any) -> Results:
+        """Only these variants, or only a sweep's cells with these values: `select("direct", ndots=2)`."""
+        groups = [
+            group
+            for group in self.groups
+            if (not variants or {group.variant, group.manifest["variant"]} & set(variants))
+            and all(key in group.cell and show(group.cell[key]) == show(value) for key, value in cell.items())
+        ]
+        if not groups:
+            raise InputError(f"no run matches; these results hold {', '.join(group.label for group in self.groups)}")
+        return Results(groups, whole=self.whole, warmup=self._warmup)
+
+    @cached_property
+    def finding(self) -> Finding:
+        return find(self.groups)
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        """A row for each run: its summary, with nested keys joined, as in `latency_ms_p99`."""
+        readings = [reading for group in self.groups for reading in group.readings]
+        return _summaries([names | r.summary for (_, names), r in zip(self._members, readings, strict=True)])
+
+    @cached_property
+    def pooled(self) -> pd.DataFrame:
+        """A row for each variant and cell, with repeats pooled from their raw rows."""
+        return _summaries([group.summary | self._cell_columns(group) for group in self.groups])
+
+    @cached_property
+    def lookups(self) -> pd.DataFrame:
+        frame = self._frame("lookups")
+        frame["latency_ms"] = frame["latency_us"] / 1000
+        return frame
+
+    @cached_property
+    def queries(self) -> pd.DataFrame:
+        """Joins `lookups` on `run`, `worker` and `lookup`."""
+        return self._frame("queries")
+
+    @cached_property
+    def losses(self) -> pd.DataFrame:
+        return self._frame("losses")
+
+    @cached_property
+    def counters(self) -> pd.DataFrame:
+        return self._frame("counters")
+
+    @cached_property
+    def _members(self) -> list[tuple[StoredRun, dict[str, Any]]]:
+        everyone = [run.path.resolve() for group in self.whole.groups for run in group.runs]
+        root = os.path.commonpath([path.parent for path in everyone])
+        return [
+            (
+                run,
+                {
+                    "run": os.path.relpath(run.path.resolve(), root),
+                    "label": group.label,
+                    "variant": run.manifest["variant"],
+                    "repeat": run.manifest.get("repeat", 1),
+                    **self._cell_columns(group),
+                },
+            )
+            for group in self.groups
+            for run in group.runs
+        ]
+
+    def _cell_columns(self, group: Group) -> dict[str, Any]:
+        keys = dict.fromkeys(key for other in self.groups for key in other.cell)
+        values = {f"cell_{key}": group.cell.get(key) for key in keys}
+        return {key: value if isinstance(value, int | float | None) else show(value) for key, value in values.items()}
+
+    def _frame(self, name: str) -> pd.DataFrame:
+        import pandas as pd
+
+        tables = [run.table(name) for run, _ in self._members]
+        if not self._warmup and "warmup" in tables[0].column_names:
+            tables = [table.filter(pc.invert(table["warmup"].fill_null(False))) for table in tables]
+        frame: pd.DataFrame = pa.concat_tables(tables).to_pandas()
+        run_of_row = np.repeat(np.arange(len(tables)), [table.num_rows for table in tables])
+        identities = pd.DataFrame([names for _, names in self._members])
+        for position, column in enumerate(identities.columns):
+            values = identities[column]
+            if not pd.api.types.is_numeric_dtype(values):
+                values = values.astype(pd.CategoricalDtype(values.dropna().unique()))
+            frame.insert(position, column, values.array.take(run_of_row))
+        return frame
+
+
+def _summaries(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    import pandas as pd
+
+    frame = pd.json_normalize([{key: value for key, value in row.items() if key != "cell"} for row in rows], sep="_")
+    return frame.drop(columns=["capture", "conntrack"], errors="ignore")  # what a null section leaves behind
+
+
+def load(folder: str | os.PathLike[str], *, warmup: bool = False) -> Results:
+    """Every run at or below `folder`. `lookups` and `losses` leave out the warm-up, unless `warmup` is true."""
+    return Results(group_runs(find_runs(Path(folder).expanduser())), warmup=warmup)

@@ -1,0 +1,121 @@
+"""Figures side by side: a row for each category, and a mark for each variant."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+
+from dnspath.analysis.frames import Results
+from dnspath.analysis.groups import Group, cell_text
+from dnspath.analysis.plots import style
+from dnspath.errors import InputError
+from dnspath.units import format_ms, format_share
+
+_HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
+_MOST_PLACES = 6
+
+Rows = Mapping[str, Mapping[Group, float | None]]
+
+_Figure = tuple[str, Callable[[Any], float | None], Callable[[float], str]]  # its title, reader and writer
+
+_TALLIED: dict[str, _Figure] = {
+    "queries": ("Queries per lookup", lambda tally: tally.per_lookup("queries"), "{:.1f}".format),
+    "stalled": ("Stalled lookups", lambda tally: tally.share(stalled=True), format_share),
+    "failed": ("Failed lookups", lambda tally: tally.share(failed=True), format_share),
+}
+_TIMED: dict[str, _Figure] = {
+    "p50": ("Median latency", itemgetter("p50"), format_ms),
+    "p99": ("p99, on a logarithmic scale", itemgetter("p99"), format_ms),
+}
+
+
+def _choose(figures: Mapping[str, _Figure], name: str) -> _Figure:
+    if name not in figures:
+        raise InputError(f"{name!r} cannot be plotted; choose from {', '.join(figures)}")
+    return figures[name]
+
+
+@style.styled
+def classes(results: Results, figure: str = "queries") -> Figure:
+    """One figure for each class of name: queries (per lookup), stalled or failed."""
+    title, read, write = _choose(_TALLIED, figure)
+    rows: dict[str, dict[Group, float | None]] = {}
+    for group in results.groups:
+        for name_class, part in group.tally.by("name_class").items():
+            rows.setdefault(name_class, {})[group] = read(part)
+    return _bars(results, title, rows, write, "not measured")
+
+
+@style.styled
+def losses(results: Results) -> Figure:
+    """Unanswered queries, by cause and place."""
+    totals = sum((group.losses.spots for group in results.groups), Counter())
+    captured = [group for group in results.groups if group.summary["capture"]]
+    rows = {
+        f"{spot.what}, {spot.where}": {group: group.losses.spots[spot] for group in captured}
+        for spot, _ in totals.most_common(_MOST_PLACES)
+    }
+    return _bars(results, "Unanswered queries", rows, "{:,.0f}".format, "none" if captured else "not measured")
+
+
+@style.styled
+def sweep(results: Results, figure: str = "p99") -> Figure:
+    """One figure in each cell of a sweep: p50, p99, stalled, failed or queries."""
+    title, read, write = _choose(_TIMED | _TALLIED, figure)
+    rows: dict[str, dict[Group, float | None]] = {}
+    for group in results.groups:
+        rows.setdefault(cell_text(group.cell), {})[group] = read(
+            group.summary["latency_ms"] if figure in _TIMED else group.tally
+        )
+    return _bars(results, title, rows, write, "not measured", by_variant=True, logarithmic=figure == "p99")
+
+
+def _bars(
+    results: Results,
+    title: str,
+    rows: Rows,
+    write: Callable[[float], str],
+    if_empty: str,
+    *,
+    by_variant: bool = False,
+    logarithmic: bool = False,
+) -> Figure:
+    known = {row: found for row, cells in rows.items() if (found := {g: v for g, v in cells.items() if v is not None})}
+    figure = style.new_figure(0.7 + sum(max(0.17 * len(cells), 0.4) + 0.12 for cells in known.values()))
+    figure.suptitle(title, x=0.015, ha="left", fontsize=11, fontweight="bold")
+    axes = figure.subplots()
+    axes.set_xticks([])
+    axes.spines["bottom"].set_visible(False)
+    if not known:
+        style.say_empty(axes, if_empty)
+        return figure
+    entries: dict[str, Artist] = {}
+    position, middles = 0.0, []
+    for cells in known.values():
+        margin = max(0, (2.4 - len(cells)) / 2)
+        middles.append(position + margin + (len(cells) - 1) / 2)
+        for offset, (group, value) in enumerate(cells.items()):
+            hatch = "" if by_variant else _HATCHES[style.place_of(results, group)[1] % len(_HATCHES)]
+            colour = style.colour_of(results, group)
+            bars = axes.barh(position + margin + offset, value, 0.9, color=colour, hatch=hatch, edgecolor="white", lw=0)
+            axes.bar_label(bars, [write(value)], padding=3, fontsize=8.5)
+            entries.setdefault(group.variant if by_variant else group.label, bars[0])
+        position += len(cells) + 2 * margin + 0.7
+    values = [value for cells in known.values() for value in cells.values()]
+    if logarithmic:
+        low, high = max(min(values), 0.001) / 3, max(*values, 0.001)
+        axes.set(xscale="log", xlim=(low, high * (high / low) ** 0.25), xticks=[])
+        axes.minorticks_off()
+    else:
+        axes.set_xlim(0, max(values) * 1.22 or 1)
+    axes.set_yticks(middles, [style.fitted(row, 26) for row in known])
+    axes.set_ylim(position - 0.9, -0.8)
+    axes.grid(False)
+    if len({group.variant for group in results.groups}) > 1 or not by_variant:
+        style.add_legend(figure, [(handle, label) for label, handle in entries.items()])
+    return figure

@@ -1,0 +1,91 @@
+"""What was run: enough to repeat it, and to know what the figures can and cannot say."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dnspath.analysis.groups import Group
+from dnspath.analysis.report.blocks import Block, Folded
+from dnspath.analysis.settings import show
+from dnspath.analysis.summary import total_of_all
+from dnspath.analysis.tables import Table, figure
+from dnspath.analysis.wording import counted, listed
+from dnspath.units import format_ms
+
+_PLACES = {"lab": "in the lab", "host": "on a host", "cluster": "in a cluster"}
+
+
+def byline(groups: Sequence[Group]) -> str:
+    manifests = [run.manifest for group in groups for run in group.runs]
+    scenarios = list(dict.fromkeys(m["spec"]["scenario"] for m in manifests if m["spec"].get("scenario")))
+    places = list(dict.fromkeys(_PLACES.get(m.get("place", ""), "") for m in manifests))
+    when = datetime.datetime.fromtimestamp(min(m["created_us"] for m in manifests) / 1e6, datetime.UTC)
+    runs = f"{counted(len(manifests), 'run')} {listed(places)}"
+    return " · ".join(filter(None, [listed(scenarios), runs, f"{when:%Y-%m-%d %H:%M} UTC"]))
+
+
+def blocks(groups: Sequence[Group]) -> Iterator[Block]:
+    facts = [dict(_facts(group)) for group in groups]
+    rows = []
+    for name in dict.fromkeys(name for known in facts for name in known):
+        holders: dict[str, list[str]] = {}
+        for group, known in zip(groups, facts, strict=True):
+            if name in known:
+                holders.setdefault(known[name], []).append(group.label)
+        rows += [
+            [name, text, "all" if len(labels) == len(groups) else listed(labels)] for text, labels in holders.items()
+        ]
+    yield Table(["what", "was", "in"], rows, text_columns=3)
+    if any(group.manifest.get("place") == "lab" for group in groups):
+        yield "Lab figures compare paths on one kernel. They do not predict a cluster's absolute times."
+    runs = [
+        [
+            reading.path.name,
+            "valid" if reading.summary["valid"] else "invalid",
+            show(reading.manifest["spec"].get("seed")),
+            *(figure(reading.summary[key]) for key in ("lookups", "stalled", "failed")),
+            *(figure(reading.summary[key]["p99"], format_ms) for key in ("latency_ms", "lag_ms")),
+        ]
+        for group in groups
+        for reading in group.readings
+    ]
+    headings = ["run", "state", "seed", "lookups", "stalled", "failed", "p99", "generator's lag p99"]
+    yield Folded("Each run", [Table(headings, runs, text_columns=2)])
+
+
+def _facts(group: Group) -> Iterator[tuple[str, str]]:
+    manifest, settings = group.manifest, group.settings
+    if load := manifest["spec"].get("load"):
+        yield "load", _load(load)
+        yield "names", listed([name["name"] for name in manifest["spec"].get("names", [])], most=8) or "the defaults"
+        shares = settings.get("pod.profile") or {}
+        yield "profile", show(shares) if len(shares) > 1 else "".join(shares)
+    if manifest.get("resolv_conf"):
+        yield "resolv.conf", "; ".join(line for line in manifest["resolv_conf"].splitlines() if line.strip())
+    servers: dict[str, set[str]] = {}
+    for server in manifest.get("servers", {}).values():
+        what = f"{server.get('kind') or 'unknown'} {server.get('version') or ''}".strip()
+        servers.setdefault(server.get("role", "server"), set()).add(
+            what + " (a stand-in)" * bool(server.get("stand_in"))
+        )
+    yield from ((role, listed(sorted(kinds))) for role, kinds in servers.items())
+    for name, fault in manifest.get("faults", {}).items():
+        yield f"fault: {name}", fault.get("description", "") + " (imitated)" * bool(fault.get("imitated"))
+        dropped = total_of_all(run.manifest.get("faults", {}).get(name, {}).get("dropped") for run in group.runs)
+        if dropped is not None:
+            yield f"dropped by {name}", counted(dropped, "packet")
+    yield from (
+        (f"cluster: {key.replace('_', ' ')}", show(value)) for key, value in manifest.get("cluster", {}).items()
+    )
+    host = manifest.get("host", {})
+    yield "machine", f"kernel {host.get('kernel')}, {host.get('machine')}, {host.get('cpus')} CPUs"
+    yield "dnspath", show(manifest.get("dnspath"))
+
+
+def _load(load: dict[str, Any]) -> str:
+    rate = "the highest rate" if load["rate"] == "max" else f"{show(load['rate'])} lookups/s ({load['arrivals']})"
+    parts = [f"{rate} for {show(load['duration'])} s", counted(load["workers"], "worker")]
+    parts += [f"after {show(load['warmup'])} s of warm-up"] * bool(load["warmup"])
+    return ", ".join(parts + ["reusing sockets"] * bool(load["reuse_sockets"]))

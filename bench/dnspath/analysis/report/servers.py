@@ -1,0 +1,39 @@
+"""The load that reached caches, replicas and the upstream resolver."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from dnspath.analysis.groups import Group
+from dnspath.analysis.report.blocks import Block
+from dnspath.analysis.tables import Table, figure
+from dnspath.units import format_share
+
+
+def blocks(groups: Sequence[Group]) -> Iterator[Block]:
+    loads = [(group, group.summary["servers"]) for group in groups]
+    rows = [
+        [
+            group.label,
+            figure(group.tally.share(cached=True), format_share),
+            figure(load["cache_hit_ratio"], format_share),
+            *(figure(load[f"{role}_queries_per_lookup"], "{:.2f}".format) for role in ("cluster_dns", "upstream")),
+        ]
+        for group, load in loads
+        if group.summary["cached"] or any(value not in (None, {}) for value in load.values())
+    ]
+    if not rows:
+        return
+    yield Table(
+        ["variant", "served in process", "cache hit ratio", "cluster DNS queries/lookup", "upstream queries/lookup"],
+        rows,
+    )
+    replicas = [
+        [group.label, name, figure(count), format_share(count / total)]
+        for group, load in loads
+        if (total := Counter(load["replica_queries"]).total())
+        for name, count in load["replica_queries"].items()
+    ]
+    if replicas:
+        yield Table(["variant", "replica", "queries", "share"], replicas, text_columns=2)

@@ -1,0 +1,30 @@
+"""`dnspath report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dnspath.cli.common import new_app
+from dnspath.errors import InputError
+
+app = new_app()
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or any folder above runs.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the files here instead of in DIR.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the Markdown, and write nothing.")] = False,
+) -> None:
+    """Write report.html, report.md and latency.png for stored runs."""
+    from dnspath.analysis.report import markdown_report, write_report
+    from dnspath.analysis.terminal import print_text
+    from dnspath.results.stored import find_runs
+
+    if markdown and out:
+        raise InputError("--markdown prints the report and writes nothing; leave out --out")
+    runs = find_runs(folder)
+    print_text(markdown_report(runs).rstrip() if markdown else str(write_report(runs, out or folder)))

@@ -1,0 +1,36 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dnspath.analysis.significance import binomial_p, near_p99_cliff, permutation_p, rank_p, upper_bound
+
+
+@given(st.integers(1, 120), st.floats(0, 1), st.floats(0.001, 0.999))
+def test_the_binomial_tail_matches_its_definition(trials, position, share):
+    count = round(position * trials)
+    exact = sum(math.comb(trials, k) * share**k * (1 - share) ** (trials - k) for k in range(count, trials + 1))
+    assert binomial_p(count, trials, share) == pytest.approx(exact, rel=1e-8, abs=1e-11)
+
+
+def test_upper_bounds():
+    assert upper_bound(0, 5000) == pytest.approx(1 - 0.05 ** (1 / 5000))
+    assert upper_bound(0, 10**7) == pytest.approx(2.996e-7, rel=1e-3)
+    assert upper_bound(1, 10) == pytest.approx(0.3942, abs=1e-4)
+
+
+def test_exact_p_values():
+    assert permutation_p([6, 7, 8, 9, 10], [1, 2, 3, 4, 5]) == pytest.approx(1 / 252)
+    assert permutation_p([0] * 5, [0] * 5) == 1
+    assert rank_p([5, 7, 8, 9, 1000], [1, 2, 3, 4, 6]) == pytest.approx(2 / 252)
+
+
+def test_many_runs_are_sampled():
+    assert 0 < permutation_p(range(100, 130), range(30)) < 0.001
+    assert permutation_p(range(30), range(30)) == pytest.approx(0.5, abs=0.02)
+
+
+def test_the_cliff_narrows_with_more_lookups():
+    assert near_p99_cliff(10, 2000) and near_p99_cliff(1000, 100_000)
+    assert not any([near_p99_cliff(500, 100_000), near_p99_cliff(60, 2000), near_p99_cliff(0, 100)])

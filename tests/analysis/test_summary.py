@@ -1,0 +1,149 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dnspath.analysis.groups import group_runs
+from dnspath.analysis.summary import summarize
+from tests.analysis.folders import (
+    EXTERNAL,
+    HEALTHY,
+    REFUSED,
+    STALLED,
+    START_US,
+    latencies,
+    lookups,
+    samples,
+    write_observation,
+    write_run,
+)
+from tests.support.tools import dnspath
+
+CAPTURE = {"queries": 40, "responses": 37, "unanswered": 3, "retransmits": 5, "dropped_by_capture": 0}
+
+
+def test_counts_and_rates(tmp_path):
+    rows = [(HEALTHY, latencies(900)), (EXTERNAL, latencies(50, 900)), (STALLED, [5e6] * 30), (REFUSED, [90] * 20)]
+    run = summarize(write_run(tmp_path, rows=rows, workers=3))
+    assert [run[key] for key in ("lookups", "failed", "stalled", "slow")] == [1000, 20, 30, 80]
+    assert (run["queries"], run["retransmits"]) == (920 * 2 + 50 * 8 + 30 * 4, 60)
+    assert run["rate"] == {"offered": 100, "achieved": 100}
+    assert run["outcomes"] == {"answer": 980, "refused": 20}
+    assert (run["valid"], run["complete"], run["problems"]) == (True, True, [])
+    assert (run["capture"], run["conntrack"]) == (None, None)
+
+
+def test_percentiles_match_numpy_across_workers_and_repeats_without_the_warm_up(tmp_path):
+    runs = [
+        write_run(
+            tmp_path,
+            rows=lookups(count, stalled=count // 90, median_ms=repeat, seed=repeat),
+            spec={"repeat": repeat, "seed": repeat, "load": {"warmup": 2}},
+            workers=3,
+        )
+        for repeat, count in ((1, 1200), (2, 6000), (3, 2400))
+    ]
+    raw = [pd.read_parquet(run.path / "lookups.parquet").query("not warmup")["latency_us"] / 1000 for run in runs]
+    (pooled,) = group_runs(runs)
+    assert pooled.summary["lookups"] == 8000
+    for summary, rows in [*zip(map(summarize, runs), raw, strict=True), (pooled.summary, pd.concat(raw))]:
+        expected = np.percentile(rows, [50, 90, 99, 99.9, 100])
+        assert list(summary["latency_ms"].values()) == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("load", "offered"), [({"rate": "max"}, None), ({"rate": 300, "arrivals": "ramp", "ramp_from": 100}, 200)]
+)
+def test_offered_rate(tmp_path, load, offered):
+    assert summarize(write_run(tmp_path, spec={"load": load}))["rate"]["offered"] == offered
+
+
+@pytest.mark.parametrize("sealed", [True, False])
+def test_a_killed_load_is_rated_over_the_time_that_it_ran(tmp_path, sealed):
+    facts = {"window": {"end_us": START_US + 60_000_000}, "writers": {"worker": {"finished": False}}}
+    run = summarize(write_run(tmp_path, facts=facts, sealed=sealed))
+    assert run["rate"]["achieved"] == pytest.approx(200, rel=0.001)
+    assert (run["complete"], run["valid"], run["lookups"]) == (False, False, 2000)
+
+
+def test_the_system_profile_has_no_query_counts(tmp_path):
+    system = HEALTHY._replace(profile="system", queries=None, retransmits=None, sockets=None)
+    alone = summarize(write_run(tmp_path, rows=[(system, latencies(10))]))
+    mixed = summarize(write_run(tmp_path, rows=[(system, latencies(10)), (EXTERNAL, latencies(10))]))
+    assert (alone["queries"], alone["retransmits"], alone["queries_per_lookup"]) == (None, None, None)
+    assert mixed["queries_per_lookup"] == 8
+
+
+def test_conntrack_adds_cpus_undoes_wraps_and_leaves_out_the_warm_up_and_other_nodes(tmp_path):
+    counters = [
+        *samples("entries", [9000, 10, 700, 300]),
+        *samples("entries", [0, 0, 5000], node="node-b"),
+        *samples("drop", [0, 2**32 - 2, 1, 3], scope="0"),
+        *samples("drop", [7, 7, 7, 9], scope="1"),
+        *samples("drop", [0, 0, 500], node="node-b"),
+        *samples("insert_failed", [4, 4, 4, 4], scope="0"),
+    ]
+    run = write_run(tmp_path, spec={"load": {"warmup": 1}}, tables={"counters": counters[::-1]})
+    conntrack = summarize(run)["conntrack"]
+    assert [conntrack[key] for key in ("peak_entries", "drop", "insert_failed", "clash_resolve")] == [700, 7, 0, None]
+
+
+def test_capture_adds_the_client_points_and_servers_get_their_load(tmp_path):
+    captures = {
+        "a": {"role": "client", **CAPTURE},
+        "b": {"role": "client", **CAPTURE},
+        "dns-1": {"role": "server", "received": 3000, **CAPTURE},
+        "dns-2": {"role": "server", "received": 1000, **CAPTURE},
+        "upstream": {"role": "upstream", "received": 500, **CAPTURE},
+    }
+    servers = {"cache": {"role": "cache", "hits": 30, "misses": 10}}
+    run = summarize(write_run(tmp_path, facts={"captures": captures, "servers": servers}))
+    assert {key: run["capture"][key] for key in CAPTURE} == {key: 2 * count for key, count in CAPTURE.items()}
+    assert run["servers"] == {
+        "cache_hit_ratio": 0.75,
+        "cluster_dns_queries_per_lookup": 2,
+        "upstream_queries_per_lookup": 0.25,
+        "replica_queries": {"dns-1": 3000, "dns-2": 1000},
+    }
+
+
+def test_a_capture_that_lacks_one_of_its_points_is_null(tmp_path):
+    captures = {"a": {"role": "client", **CAPTURE}, "b": {"role": "client"}}
+    assert summarize(write_run(tmp_path, facts={"captures": captures}))["capture"] is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"facts": {"workers": {"0": {"scheduled": 2020}}}}, None),
+        ({"facts": {"workers": {"0": {"scheduled": 2021}}}}, "did not start"),
+        ({"facts": {"workers": {"0": {"not_started": {"no_ports": 100}}}}}, "no ports: 100"),
+        ({"lag_us": 50_000}, None),
+        ({"lag_us": 50_001}, "fell behind"),
+        ({"facts": {"workers": {"0": {"throttled_s": 0.1}}}}, None),
+        ({"facts": {"workers": {"0": {"throttled_s": 2}}}}, "throttled"),
+        ({"facts": {"servers": {"dns-1": {"stand_in": False, "dropped": 5}}}}, None),
+        ({"facts": {"servers": {"dns-1": {"stand_in": True, "dropped": 5}}}}, "embedded server dns-1"),
+        ({"facts": {"problems": ["a receive buffer was full"]}}, "receive buffer"),
+        ({"facts": {"writers": {"capture": {"finished": False}}}}, "capture ended without finishing"),
+        ({"rows": []}, "no lookup"),
+    ],
+)
+def test_validity(tmp_path, changes, reason):
+    run = summarize(write_run(tmp_path, **changes))
+    assert run["valid"] == (reason is None)
+    assert reason is None or reason in run["problems"][0]
+
+
+def test_an_observation_is_valid_with_nulls(tmp_path):
+    write_observation(tmp_path, {"captures": {"node": {"role": "client", **CAPTURE}}})
+    content = json.loads(dnspath("summary", tmp_path, "--json").stdout)
+    (run,) = content["runs"]
+    assert (run["valid"], run["lookups"], run["stalled"], run["capture"]["unanswered"]) == (True, 0, None, 3)
+    assert {*run["latency_ms"].values(), *run["rate"].values()} == {None}
+    assert "3 of 40 queries went unanswered" in content["finding"]["headline"]
+
+
+def test_a_folder_with_no_runs_is_bad_input(tmp_path):
+    assert "holds no run" in dnspath("summary", tmp_path, expect=2).stderr

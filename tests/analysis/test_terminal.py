@@ -1,0 +1,60 @@
+import re
+
+import pytest
+
+from dnspath.analysis.terminal import print_comparison
+from tests.analysis.folders import RESOLV_CONF, lookups, write_run
+
+
+@pytest.fixture
+def printed(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def text_of(*runs):
+        print_comparison(runs)
+        return capsys.readouterr().out
+
+    return text_of
+
+
+def test_it_fits_80_columns_with_whole_labels_and_figures(tmp_path, printed):
+    spec = {"cell": {"ndots": 2, "options": ["single-request-reopen"]}}
+    text = printed(
+        write_run(tmp_path, "masquerade-random-fully", lookups(20_000, stalled=600), spec=spec),
+        write_run(tmp_path, "[bold]x[/]", spec=spec),
+    )
+    assert max(map(len, text.splitlines())) <= 80
+    assert re.search(r"masquerade-random-fully ndots=2 options=single-request-reopen\s+20,000 .* 5.00 s +3.0%", text)
+    assert "[bold]x[/] ndots=2" in text
+
+
+def test_repeats_are_one_row(tmp_path, printed):
+    text = printed(*(write_run(tmp_path, rows=lookups(stalled=n), spec={"repeat": n, "seed": n}) for n in (10, 30)))
+    assert re.search(r"^direct +4,000 .* 1.0% +1.0% +0%$", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("changes", "difference"),
+    [
+        ({"spec": {"load": {"rate": 5}}}, "load.rate 5 against 100"),
+        ({"facts": {"resolv_conf": RESOLV_CONF.replace(".10", ".11")}}, "nameservers 10.96.0.11 against 10.96.0.10"),
+        ({"spec": {"names": ["other"]}}, "names 1 names"),
+        ({"spec": {"pod": {"profile": "musl"}}}, "pod.profile musl:1 against glibc:1"),
+    ],
+)
+def test_unlike_runs_of_one_label_are_not_pooled(tmp_path, printed, changes, difference):
+    text = " ".join(printed(write_run(tmp_path), write_run(tmp_path, **changes)).split())
+    assert "direct #1 2,000" in text and "direct #2 2,000" in text
+    assert difference in text
+
+
+def test_variants_under_unlike_loads_get_a_warning(tmp_path, printed):
+    text = printed(write_run(tmp_path, "before"), write_run(tmp_path, "after", spec={"load": {"rate": 5}}))
+    assert "after: not under the same load as before" in text
+
+
+def test_invalid_and_unmeasured_are_said(tmp_path, printed):
+    facts = {"not_measured": {"capture": "it needs CAP_NET_RAW"}, "problems": ["out of \x1b[2Jports"]}
+    text = printed(write_run(tmp_path, facts=facts))
+    assert "direct (invalid)" in text and "Capture not measured: it needs CAP_NET_RAW" in text
+    assert "out of \\x1b[2Jports" in text
