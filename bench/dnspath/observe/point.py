@@ -20,9 +20,9 @@ from dnspath.packets.copies import Place
 from dnspath.packets.decode import Decoder
 from dnspath.packets.exchange import Loss
 from dnspath.packets.links import direction_of, numbered_interface
-from dnspath.packets.matching import OTHER_SERVERS, Matcher
-from dnspath.packets.rows import loss_row
-from dnspath.packets.text import address_text
+from dnspath.packets.matching import Matcher
+from dnspath.packets.rows import loss_row, servers_text
+from dnspath.packets.text import is_own_address
 from dnspath.packets.writer import PcapWriter, cooked_header
 from dnspath.results.layout import CAPTURES, PARTS
 from dnspath.results.recorder import Recorder, now_us
@@ -163,13 +163,9 @@ class Point:
     def _facts(self) -> dict[str, Any]:
         plan, counts = self.plan, self.matcher.counts
         # Merged facts cannot lose a key, so a server that only the warm-up asked stays, with none.
-        self._by_server = dict.fromkeys(self._by_server, 0)
-        for server, queries in counts.by_server.items():
-            self._by_server["others" if server == OTHER_SERVERS else address_text(server)] = queries
+        self._by_server = dict.fromkeys(self._by_server, 0) | servers_text(counts.by_server)
         received = sum(
-            queries
-            for server, queries in self._by_server.items()
-            if server in self._addresses or server.startswith("127.")
+            queries for server, queries in self._by_server.items() if is_own_address(server, self._addresses)
         )
         return {
             "role": plan.role,

@@ -1,11 +1,13 @@
-"""A loss, as a row of the `losses` table."""
+"""What the matcher found, in the form that tables and manifests hold."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from dnspath.packets.copies import Copies, Verdict
 from dnspath.packets.exchange import Loss
+from dnspath.packets.matching import OTHER_SERVERS
 from dnspath.packets.text import address_text, question_text, split_endpoint
 
 _NO_REPLY = Verdict("unknown", "no reply was seen; one capture cannot tell whether the query or the reply was lost")
@@ -26,3 +28,8 @@ def loss_row(loss: Loss, copies: Copies) -> dict[str, Any]:
         "qtype": qtype,
         **(verdict or (send.trail and copies.explain(send.trail)) or _NO_REPLY)._asdict(),
     }
+
+
+def servers_text(by_server: Mapping[bytes, int]) -> dict[str, int]:
+    busiest_first = sorted(by_server.items(), key=lambda item: -item[1])
+    return {"others" if server == OTHER_SERVERS else address_text(server): count for server, count in busiest_first}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Container
 from functools import lru_cache
 
 import dns.exception
@@ -19,6 +20,10 @@ def address_text(address: bytes) -> str:
 
 def address_bytes(address: str) -> bytes:
     return socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address.partition("%")[0])
+
+
+def is_own_address(address: str, addresses: Container[str]) -> bool:
+    return address in addresses or address.startswith("127.")
 
 
 def split_endpoint(endpoint: bytes) -> tuple[bytes, int, str]:

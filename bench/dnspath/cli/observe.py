@@ -1,0 +1,91 @@
+"""`dnspath observe`."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dnspath.cli import flags
+from dnspath.cli.common import new_app, parse_flag, say
+from dnspath.errors import InputError
+from dnspath.units import parse_duration_s
+
+if TYPE_CHECKING:
+    from dnspath.results.stored import StoredRun
+
+app = new_app()
+
+
+@app.command()
+def observe(
+    duration: Annotated[str, typer.Option(metavar="S", help="How long to watch; Ctrl-C ends it sooner.")] = "60s",
+    interface: Annotated[str, typer.Option(metavar="NAME", help="The one interface to watch.")] = "any",
+    label: flags.Label = "observe",
+    out: flags.Out = None,
+) -> None:
+    """Watch the DNS traffic that is already there, with the kernel's counters. Sends nothing."""
+    duration_s = parse_flag("--duration", parse_duration_s, duration)
+    if not duration_s:
+        raise InputError("--duration: give more than 0, such as 60 or 10m")
+    if sys.platform != "linux":
+        raise InputError("observing needs Linux; here, capture with tcpdump and read the file with `dnspath pcap`")
+    if interface not in (names := ["any", *(name for _, name in socket.if_nameindex())]):
+        raise InputError(f"--interface: there is no {interface!r} here; give one of {', '.join(names[:20])}")
+
+    from dnspath.observe import standalone
+    from dnspath.results.folder import create_run, results_dir
+
+    spec = {"variant": label, "observe": {"duration": duration_s, "interface": interface}}
+    run_dir = create_run(results_dir(out, "observe"), spec, place="host")
+    progress = _Progress(run_dir)
+    standalone.observe(
+        run_dir,
+        duration_s=duration_s,
+        interface=interface,
+        on_ready=lambda: say(f"Watching DNS on {interface} for {duration_s:g} s, sending nothing. Ctrl-C ends it."),
+        on_tick=progress.show,
+    )
+
+    from dnspath.conclude import conclude
+
+    _print_run(conclude(run_dir))
+
+
+class _Progress:
+    _EVERY_TICKS = 5
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir, self._ticks = run_dir, 0
+
+    def show(self) -> None:
+        from dnspath.results.stored import StoredRun
+
+        self._ticks += 1
+        if not self._ticks % self._EVERY_TICKS:
+            for counts in StoredRun(self._run_dir).manifest.get("captures", {}).values():
+                figures = ", ".join(f"{counts[name]:,} {name}" for name in ("queries", "unanswered", "retransmits"))
+                say(f"{self._ticks:>4} s  {figures}")
+
+
+def _print_run(run: StoredRun) -> None:
+    from dnspath.analysis.attribution_ties import CounterMoves
+    from dnspath.analysis.summary import summarize
+    from dnspath.analysis.terminal import print_text, wrap
+    from dnspath.analysis.wording import sentence
+    from dnspath.cli.loss_text import counts_text, losses_text
+    from dnspath.packets.survey import LossGroups
+
+    blocks = [counts_text(counts) for counts in run.manifest.get("captures", {}).values()]
+    blocks += losses_text(LossGroups(row for batch in run.batches("losses") for row in batch.to_pylist()).as_json())
+    summary = summarize(run)
+    lines = [wrap(f"{CounterMoves(run).in_all() or 'none rose'}.", "Drop counters: ")]
+    if conntrack := summary["conntrack"]:
+        lines.append(f"Conntrack: at most {conntrack['peak_entries']:,} entries.")
+    lines += [wrap(sentence(problem), "Warning: ") for problem in summary["problems"]]
+    lines += [wrap(f"{what}: {why}.", "Not measured: ") for what, why in run.manifest.get("not_measured", {}).items()]
+    lines += [wrap(sentence(note), "Note: ") for note in run.manifest.get("notes", ())]
+    print_text("\n\n".join([*blocks, "\n".join(lines), f"Results: {run.path}"]))

@@ -1,0 +1,75 @@
+"""The bytes of a capture file, compressed or not, read piece by piece."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dnspath.errors import InputError
+
+_CHUNK_BYTES = 1 << 20
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_NOT_CAPTURES = {
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd; run `zstd -dc FILE | dnspath pcap -`",
+    b"\x04\x22\x4d\x18": "is compressed with lz4; run `lz4 -dc FILE | dnspath pcap -`",
+    b"PK\x03\x04": "is a zip archive; unpack it and give the capture inside",
+    b"\xff\xfe": "is UTF-16 text, as PowerShell's > makes of a capture; save it with `tcpdump -w FILE` and copy that",
+}
+
+
+class Source:
+    def __init__(self, file: io.BufferedIOBase) -> None:
+        self._file = file
+        self.broken = False  # the compression ended early or was damaged
+
+    def extend(self, data: bytes, size: int) -> bytes:
+        """`data` and what follows it: at least `size` bytes, unless the file ends first."""
+        pieces, have = [data], len(data)
+        while have < size and not self.broken:
+            try:
+                pieces.append(self._file.read1(_CHUNK_BYTES))
+            except (EOFError, OSError, zlib.error, lzma.LZMAError):
+                self.broken = True
+                break
+            if not pieces[-1]:
+                break
+            have += len(pieces[-1])
+        return b"".join(pieces)
+
+
+@contextlib.contextmanager
+def open_source(path: Path) -> Iterator[Source]:
+    """A path of - is standard input."""
+    with contextlib.ExitStack() as stack:
+        try:
+            file: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+            start = file.peek(8)
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}; give a pcap or pcapng file") from None
+        for magic, opener in _OPENERS.items():
+            if start.startswith(magic):
+                file = stack.enter_context(opener(file))
+        yield Source(file)
+
+
+def why_not_a_capture(start: bytes) -> str:
+    for magic, reason in _NOT_CAPTURES.items():
+        if start.startswith(magic):
+            return reason
+    if not start:
+        return "is empty; capture with `tcpdump -i any -w FILE port 53 or icmp or icmp6`"
+    if start[257:262] == b"ustar":
+        return "is a tar archive; unpack it and give the capture inside"
+    if b"\xd4\xc3\xb2\xa1" in start[:1000]:
+        return "has text before the capture; keep tcpdump's messages out of it (no 2>&1, and no -t on kubectl exec)"
+    if start[:200].isascii() and b"\0" not in start[:200]:
+        return "is text, not packets; save them with `tcpdump -w FILE`"
+    return "is not a pcap or pcapng file; `editcap -F pcapng` converts other formats"

@@ -1,0 +1,124 @@
+"""What `dnspath pcap` finds in a capture made elsewhere."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dnspath.errors import InputError
+from dnspath.packets.decode import DNS_PORT, Decoder
+from dnspath.packets.exchange import Loss
+from dnspath.packets.files import CaptureFile
+from dnspath.packets.matching import Matcher
+from dnspath.packets.rows import loss_row, servers_text
+
+MAX_LISTED = 1000
+_MAX_GROUPS = 20_000
+OTHERS = "(others)"
+GROUPINGS = {"by_cause": "cause", "by_client": "client", "by_server": "server", "by_name": "qname"}
+
+
+class LossGroups:
+    """Counts rows of the `losses` table by cause, client, server and name, and keeps the earliest."""
+
+    def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
+        self._groups: dict[str, Counter[str]] = {grouping: Counter() for grouping in GROUPINGS}
+        self._earliest: list[tuple[int, int, Mapping[str, Any]]] = []
+        self._added = 0
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        for grouping, column in GROUPINGS.items():
+            group = self._groups[grouping]
+            group[row[column] if row[column] in group or len(group) < _MAX_GROUPS else OTHERS] += 1
+        self._added += 1
+        push = heapq.heappush if self._added <= MAX_LISTED else heapq.heappushpop
+        push(self._earliest, (-row["time_us"], -self._added, row))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            **{grouping: dict(group.most_common(MAX_LISTED)) for grouping, group in self._groups.items()},
+            "losses": [row for _, _, row in sorted(self._earliest, reverse=True)],
+        }
+
+
+class _Survey:
+    def __init__(self, path: Path, ports: Collection[int], timeout_s: float | None) -> None:
+        self._file = CaptureFile(path)
+        self._ports = ports
+        self._matcher = Matcher(self._report, timeout_s=timeout_s)
+        self._decoder = Decoder(self._matcher, ports)
+        self._groups = LossGroups()
+        self._end_us: int | None = None
+        self._possibly_later = 0
+
+    def run(self) -> dict[str, Any]:
+        file, feed = self._file, self._decoder.feed
+        for time_us, packet, place in file:
+            feed(time_us, packet, place)
+        if not file.frames and file.ends_badly:
+            raise InputError(f"{file.path} {file.ends_badly} before its first packet; copy it again, in binary mode")
+        self._end_us = file.last_us
+        self._matcher.finish()
+        counts = self._matcher.counts
+        # The file does not say when it dropped what, so each drop may have been a reply.
+        counts.uncertain = min(counts.unanswered, file.dropped or 0)
+        counts.unanswered -= counts.uncertain
+        return {
+            **counts.totals(),
+            "possibly_answered_later": min(self._possibly_later, counts.unanswered),
+            "dropped_by_capture": file.dropped,
+            "packets": file.frames,
+            "start_us": file.first_us,
+            "end_us": file.last_us,
+            "queries_by_server": servers_text(counts.by_server),
+            "notes": self._notes(),
+            **self._groups.as_json(),
+        }
+
+    def _report(self, loss: Loss) -> None:
+        row = loss_row(loss, self._decoder.copies)
+        near_end = self._end_us is not None and self._end_us - loss.send.sent_us < self._matcher.troubles.timeout_us
+        row["possibly_answered_later"] = near_end and loss.verdict is None
+        if row["possibly_answered_later"]:
+            self._possibly_later += 1
+            if row["cause"] == "never_answered":
+                row["cause"] = "unknown"
+            row["detail"] += "; the capture ended too soon to be sure"
+        self._groups.add(row)
+
+    def _notes(self) -> list[str]:
+        file, decoder, counts = self._file, self._decoder, self._matcher.counts
+        ports = ", ".join(map(str, sorted(self._ports)))
+        notes = {
+            f"the file {file.ends_badly} after packet {file.frames:,}; the counts stop there": file.ends_badly,
+            f"packets of link type {', '.join(map(str, sorted(file.unknown_link_types)))} were skipped": (
+                file.unknown_link_types
+            ),
+            f"{decoder.unreadable:,} packets were cut too short to read; capture with `tcpdump -s 0`": (
+                decoder.unreadable
+            ),
+            f"the capture missed {decoder.streams.holes:,} stretches of TCP, so messages may be missing": (
+                decoder.streams.holes
+            ),
+            "the capture dropped packets of its own, so some of the losses listed may not be real": file.dropped,
+            f"it holds no DNS on port {ports}; give another with --port": not (
+                counts.queries or counts.responses or decoder.unreadable
+            ),
+            "it holds no replies at all; if they were filtered out or took another route, none of this is loss": (
+                counts.queries and not counts.responses
+            ),
+            "too many queries were open at once to remember, so retransmits and late replies may be missed": (
+                self._matcher.troubles.settled_early
+            ),
+        }
+        return [note for note, applies in notes.items() if applies]
+
+
+def survey(path: Path, *, ports: Collection[int] = (DNS_PORT,), timeout_s: float | None = None) -> dict[str, Any]:
+    """The summary's `capture` object, and the losses behind it. docs/packets.md lists the keys."""
+    return _Survey(path, ports, timeout_s).run()
