@@ -126,6 +126,12 @@ class UpstreamMoves(Fault):
 
 
 class FullConntrack(Fault):
+    @model_validator(mode="after")
+    def _check_brief(self) -> Self:
+        if self.end_s is None or self.end_s - self.start_s > 60:
+            raise ValueError("the real table stays full for at most 60 s; give an end, like {start: 2s, end: 8s}")
+        return self
+
     def describe(self) -> str:
         return "the client node's real conntrack table is filled with entries that cannot be evicted"
 
@@ -155,7 +161,9 @@ class ReplicaDies(Fault):
 
     def describe(self) -> str:
         entries = "are flushed" if self.flush else "stay"
-        return f"dns-1 dies; {self.noticed_after_s:g} s later it leaves the Service, and its conntrack entries {entries}"
+        return (
+            f"dns-1 dies; {self.noticed_after_s:g} s later it leaves the Service, and its conntrack entries {entries}"
+        )
 
 
 class ServerFault(Fault):

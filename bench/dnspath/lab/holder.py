@@ -1,0 +1,154 @@
+"""Delay without netem: a process that takes packets from a netfilter queue and gives them back later.
+
+It answers each line on its standard input with its counts, and ends when that closes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import random
+import select
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter, deque
+from pathlib import Path
+from typing import NamedTuple
+
+from dnspath.errors import HarnessError
+from dnspath.lab import netlink
+
+_PACKET, _VERDICT, _CONFIGURE = 0x300, 0x301, 0x302
+_PACKET_HEADER, _MARK, _PAYLOAD = 1, 3, 10
+_DROP, _ACCEPT = 0, 1
+_KEEP_SEGMENTS_WHOLE = 4
+_COPIED_BYTES = 400
+_READS_PER_TURN = 64
+_AAAA = 28
+
+
+class Orders(NamedTuple):
+    queue: int
+    hold_s: float
+    only_aaaa: bool = False
+    lose: float = 0.0  # of the packets that come while another with the same mark is held
+    seed: int = 0
+
+
+class Holder:
+    """Starts the process in the caller's network namespace."""
+
+    def __init__(self, orders: Orders) -> None:
+        command = [sys.executable, "-P", "-m", __name__, json.dumps(orders)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        self._asking = threading.Lock()
+        self._counts()
+
+    def dropped(self) -> int:
+        """On purpose."""
+        return self._counts()["dropped"]
+
+    def overflowed(self) -> int:
+        """Lost because the process fell behind."""
+        return self._counts()["overflowed"]
+
+    def _counts(self) -> dict[str, int]:
+        assert self._process.stdin and self._process.stdout
+        with self._asking:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._process.stdin.fileno(), b"\n")
+            reply = json.loads(self._process.stdout.readline() or '"its process has ended"')
+        if isinstance(reply, str):
+            raise HarnessError(f"the lab cannot hold packets back, which needs the kernel's nfnetlink_queue: {reply}")
+        return dict(reply)
+
+
+def _asks_for_aaaa(packet: bytes) -> bool:
+    question = packet[(40 if packet[0] >> 4 == 6 else (packet[0] & 0xF) * 4) + 8 + 12 :]
+    at = 0
+    while at < len(question) and question[at]:
+        at += question[at] + 1
+    return int.from_bytes(question[at + 1 : at + 3]) == _AAAA
+
+
+class _Queue:
+    def __init__(self, orders: Orders) -> None:
+        self.orders, self.socket = orders, netlink.open_netfilter()
+        self._held: deque[tuple[float, bytes, bytes]] = deque()  # when it is due, its verdict, its mark
+        self._held_by_mark: Counter[bytes] = Counter()
+        self._chance = random.Random(orders.seed)
+        self._dropped = 0
+        settings = (
+            netlink.attribute(1, struct.pack("!BxH", 1, 0)),  # bind
+            netlink.attribute(2, struct.pack("!IB", _COPIED_BYTES, 2 if orders.only_aaaa else 1)),  # copy, or not
+            netlink.attribute(3, (1 << 20).to_bytes(4)),  # the queue's length
+            netlink.attribute(4, _KEEP_SEGMENTS_WHOLE.to_bytes(4)),
+            netlink.attribute(5, _KEEP_SEGMENTS_WHOLE.to_bytes(4)),
+        )
+        request = netlink.message(_CONFIGURE, *settings, flags=netlink.ACKNOWLEDGE, resource=orders.queue)
+        if error := netlink.ask(self.socket, request):
+            raise OSError(error, os.strerror(error))
+
+    def take(self) -> None:
+        for _ in range(_READS_PER_TURN):
+            try:
+                data = self.socket.recv(65536, socket.MSG_DONTWAIT)
+            except OSError:  # empty, or it overflowed, which the kernel counts
+                return
+            for kind, body in netlink.read_messages(data):
+                if kind == _PACKET:
+                    self._judge(netlink.read_attributes(body))
+
+    def _judge(self, packet: dict[int, bytes]) -> None:
+        orders, mark = self.orders, packet.get(_MARK, b"")
+        lost = mark in self._held_by_mark and self._chance.random() < orders.lose
+        self._dropped += lost
+        decision = netlink.attribute(2, (_DROP if lost else _ACCEPT).to_bytes(4) + packet[_PACKET_HEADER][:4])
+        verdict = netlink.message(_VERDICT, decision, resource=orders.queue)
+        if lost or (orders.only_aaaa and not _asks_for_aaaa(packet[_PAYLOAD])):
+            self.socket.send(verdict)
+        else:
+            self._held.append((time.monotonic() + orders.hold_s, verdict, mark))
+            self._held_by_mark[mark] += 1
+
+    def release(self) -> float | None:
+        """Returns the time until the next packet is due."""
+        while self._held:
+            if (wait_s := self._held[0][0] - time.monotonic()) > 0:
+                return wait_s
+            _, verdict, mark = self._held.popleft()
+            self.socket.send(verdict)
+            self._held_by_mark[mark] -= 1
+            if not self._held_by_mark[mark]:
+                del self._held_by_mark[mark]
+        return None
+
+    def counts(self) -> dict[str, int]:
+        rows = map(str.split, Path("/proc/self/net/netfilter/nfnetlink_queue").read_text().splitlines())
+        overflowed = sum(int(row[5]) + int(row[6]) for row in rows if int(row[0]) == self.orders.queue)
+        return {"dropped": self._dropped, "overflowed": overflowed}
+
+
+def _hold(orders: Orders) -> None:
+    queue = _Queue(orders)
+    while True:
+        # select, unlike epoll, waits to the microsecond.
+        readable = select.select([queue.socket, sys.stdin], [], [], queue.release())[0]
+        if queue.socket in readable:
+            queue.take()
+        if sys.stdin in readable:
+            if not os.read(sys.stdin.fileno(), 1):
+                return
+            print(json.dumps(queue.counts()), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        _hold(Orders(*json.loads(sys.argv[1])))
+    except OSError as error:
+        print(json.dumps(error.strerror), flush=True)

@@ -1,0 +1,165 @@
+"""The records that make a workload's names exist, and the exact addresses that its lookups must then get."""
+
+from __future__ import annotations
+
+import ipaddress
+import itertools
+from collections.abc import Iterator
+
+import dns.exception
+import dns.rdatatype
+from dns.rdatatype import RdataType
+
+from dnspath.errors import InputError
+from dnspath.lab.topology import IPV4, IPV6, Topology
+from dnspath.scenario.cluster import Cluster
+from dnspath.scenario.model import RunSpec
+from dnspath.scenario.servers import parse_record
+from dnspath.scenario.workload import UNIQUE, Name
+from dnspath.servers.plan import plain_domain
+from dnspath.servers.zone import Zone, make_rdata, name_as_hex
+
+_ADDRESS_TYPES = {RdataType.A: IPV4, RdataType.AAAA: IPV6}
+_SAMPLE_DATA = {
+    "CAA": '0 issue "example"',
+    "CNAME": "host.example.",
+    "HINFO": '"lab" "lab"',
+    "HTTPS": "1 .",
+    "MX": "10 host.example.",
+    "NS": "host.example.",
+    "PTR": "host.example.",
+    "SRV": "0 100 80 host.example.",
+    "SVCB": "1 .",
+    "TXT": '"lab"',
+}
+
+
+def _addresses_in(network: str) -> Iterator[str]:
+    return map(str, itertools.cycle(ipaddress.ip_network(network).hosts()))
+
+
+def _is_below(name: str, zone: str) -> bool:
+    return name == zone or name.endswith(f".{zone}")
+
+
+class Records:
+    """`names` is the workload with what each of its lookups should get."""
+
+    def __init__(self, spec: RunSpec, cluster: Cluster, topology: Topology) -> None:
+        try:
+            self.domain = plain_domain(spec.pod.cluster_domain)
+        except ValueError as error:
+            raise InputError(f"pod.cluster_domain: {error}") from None
+        self.cluster = Zone(self.domain, int(cluster.cluster_dns.ttl_s))
+        self.upstream = Zone("", int(cluster.upstream.ttl_s))
+        self._namespace, self._cnames = spec.pod.namespace.lower(), cluster.upstream.cnames
+        self._family = RdataType.AAAA if cluster.ipv6 else RdataType.A
+        self._unused = {
+            (zone.origin, record_type): _addresses_in(plan.services if zone is self.cluster else plan.externals)
+            for zone in (self.cluster, self.upstream)
+            for record_type, plan in _ADDRESS_TYPES.items()
+        }
+        self._chain_ends: dict[str, str] = {}
+
+        service = ipaddress.ip_address(topology.addresses.service)
+        self.cluster.add(f"kube-dns.kube-system.svc.{self.domain}", make_rdata(self._family, str(service)))
+        for line in cluster.upstream.records:
+            self.upstream.add(*parse_record(line))
+        given = set(self.upstream.records)
+        places = [(name, self._place(name)) for name in spec.names]
+        # Addresses that the scenario gives go first, so that none is made up beside them.
+        for name, place in sorted(places, key=lambda pair: isinstance(pair[0].expect, str)):
+            if place not in given and self._should_exist(name, place):
+                self._add(name, place)
+        if (api := f"kubernetes.default.svc.{self.domain}") not in self.cluster.records:
+            self.cluster.add(api, make_rdata(self._family, str(service - 9)))
+        self._check_missing(places)
+        self.names = tuple(self._with_expectation(name, place) for name, place in places)
+
+    def _place(self, name: Name) -> str:
+        """The absolute name that it means. For a missing name, the one that it is as written."""
+        text = name.name.lower()
+        labels = text.split(".")
+        short = name.name_class == "service" or (
+            name.name_class in ("listed", "unique") and (len(labels) == 1 or labels[-1] == "svc")
+        )
+        if text.endswith(".") or _is_below(text, self.domain) or not short or "svc" in labels[:-1]:
+            return text.removesuffix(".")
+        if len(labels) == 1:
+            return f"{text}.{self._namespace}.svc.{self.domain}"
+        return f"{text}.{self.domain}" if labels[-1] == "svc" else f"{text}.svc.{self.domain}"
+
+    def _zone(self, place: str) -> Zone:
+        return self.cluster if _is_below(place, self.domain) else self.upstream
+
+    def _should_exist(self, name: Name, place: str) -> bool:
+        if name.expect == "nxdomain" or (name.expect == "any" and name.name_class == "missing"):
+            return False
+        if self._zone(place) is self.upstream:
+            return True
+        if UNIQUE in place and name.expect != "any":
+            raise InputError(
+                f"names: {name.name} is in the cluster's zone, where {UNIQUE} finds nothing; expect nxdomain"
+            )
+        if UNIQUE in place or name.expect != "any" or name.name_class != "listed":
+            return UNIQUE not in place
+        # A list made from queries holds search expansions too. Only a name with a Service's or a pod's shape exists.
+        labels = [label for label in place.removesuffix(f".{self.domain}").split(".") if not label.startswith("_")]
+        return len(labels) == 3 and labels[-1] in ("svc", "pod")
+
+    def _add(self, name: Name, place: str) -> None:
+        try:
+            name_as_hex(place)
+        except dns.exception.DNSException:
+            raise InputError(f"names: {name.name[:60]} is too long with the cluster's domain; shorten it") from None
+        zone, asked = self._zone(place), [RdataType.make(number) for number in name.types]
+        if asked[0] in _ADDRESS_TYPES and zone is self.upstream and place not in zone.records:
+            self._add_chain(place)
+        owner = self._chain_ends.get(place, place)
+        held = {rdata.rdtype for rdata in zone.records.get(owner, ())}
+        if not isinstance(name.expect, str):
+            for address in name.expect:
+                zone.add(owner, make_rdata("AAAA" if ":" in address else "A", address.partition("%")[0]))
+        elif name.expect == "nodata":
+            other = "HINFO" if asked == [RdataType.TXT] else "TXT"
+            zone.add(owner, make_rdata(other, _SAMPLE_DATA[other]))
+        elif not held.intersection(asked):
+            self._add_one(name, zone, owner, asked)
+
+    def _add_one(self, name: Name, zone: Zone, owner: str, asked: list[RdataType]) -> None:
+        record_type = self._family if len(asked) > 1 or asked == [RdataType.ANY] else asked[0]
+        text = dns.rdatatype.to_text(record_type)
+        # In the cluster's zone these would turn the name into an alias or a delegation.
+        sample = None if zone is self.cluster and text in ("CNAME", "NS") else _SAMPLE_DATA.get(text)
+        if record_type in _ADDRESS_TYPES and name.expect == "any" and zone is self.cluster:
+            record_type = self._family  # a Service has addresses of one family only
+        if record_type in _ADDRESS_TYPES:
+            zone.add(owner, make_rdata(record_type, next(self._unused[zone.origin, record_type])))
+        elif sample:
+            zone.add(owner, make_rdata(text, sample))
+        elif name.expect != "any":
+            raise InputError(f"names: the lab cannot make up a {text} record for {name.name}; set expect to any")
+
+    def _add_chain(self, place: str) -> None:
+        number, owner = len(self._chain_ends), place
+        for hop in range(1, self._cnames + 1):
+            target = f"host-{number}.edge-{hop}.example"
+            self.upstream.add(owner, make_rdata("CNAME", f"{target}."))
+            self._chain_ends[place] = owner = target
+
+    def _check_missing(self, places: list[tuple[Name, str]]) -> None:
+        missing = {place: name for name, place in places if name.expect == "nxdomain"}
+        for owner in (*self.cluster.records, *self.upstream.records) if missing else ():
+            labels = owner.split(".")
+            for parent in (".".join(labels[start:]) for start in range(len(labels))):
+                if parent in missing:
+                    raise InputError(
+                        f"names: {missing[parent].name} cannot be missing while {owner} exists; rename one"
+                    )
+
+    def _with_expectation(self, name: Name, place: str) -> Name:
+        if name.name_class == "listed" or name.expect not in ("answer", "any"):
+            return name
+        records = self._zone(place).records.get(self._chain_ends.get(place, place), ())
+        addresses = tuple(r.to_text() for r in records if r.rdtype in _ADDRESS_TYPES and r.rdtype in name.types)
+        return name.model_copy(update={"expect": addresses}) if addresses else name

@@ -1,0 +1,121 @@
+"""Building a topology in the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pyroute2 import IPRoute
+from pyroute2.netlink.rtnl import ndmsg
+
+from dnspath.errors import HarnessError
+from dnspath.lab.namespace import Namespace
+from dnspath.lab.topology import NETWORK, NODES, VXLAN_PORT, End, Link, Topology
+
+_LOOPBACK, _FIRST_NUMBER = 1, 100
+_LINK_SCOPE, _IFF_RUNNING = 253, 0x40
+_TUNNEL_MTU = 1430
+_UP_WITHIN_S = 10
+
+
+class _Interface(NamedTuple):
+    end: End
+    number: int  # different in the whole lab
+    peer: End
+    peer_number: int
+
+
+def _mac(number: int) -> str:
+    return f"02:53:00:00:{number >> 8:02x}:{number & 0xFF:02x}"
+
+
+@contextlib.contextmanager
+def _netlink(namespace: Namespace) -> Iterator[Any]:
+    with namespace.entered(), IPRoute(groups=0) as netlink:
+        yield netlink
+
+
+def raise_loopback() -> None:
+    with IPRoute(groups=0) as netlink:
+        netlink.link("set", index=_LOOPBACK, state="up")
+
+
+def build_network(topology: Topology, folder: Path) -> dict[str, Namespace]:
+    folder.mkdir()
+    namespaces = {name: Namespace(folder / name) for name in topology.namespaces}
+    for name, namespace in namespaces.items():
+        namespace.set_sysctls(_sysctls(topology.ipv6, forwards=name in (NETWORK, *NODES)))
+    interfaces: dict[str, list[_Interface]] = defaultdict(list)
+    for position, link in enumerate(topology.links):
+        near = _Interface(link.near, _FIRST_NUMBER + 2 * position, link.far, _FIRST_NUMBER + 2 * position + 1)
+        far = _Interface(near.peer, near.peer_number, near.end, near.number)
+        _add_link(link, near, far, topology, namespaces)
+        interfaces[link.near.namespace].append(near)
+        interfaces[link.far.namespace].append(far)
+    for name, namespace in namespaces.items():
+        with _netlink(namespace) as netlink:
+            netlink.link("set", index=_LOOPBACK, state="up")
+            for address in (address for owner, address in topology.local_addresses if owner == name):
+                netlink.addr("add", index=_LOOPBACK, address=address, prefixlen=128 if topology.ipv6 else 32)
+            for interface in interfaces[name]:
+                _configure(netlink, interface, topology.ipv6)
+    for name, namespace in namespaces.items():
+        _wait_until_running(name, namespace, interfaces[name])
+    return namespaces
+
+
+def _sysctls(ipv6: bool, *, forwards: bool) -> dict[str, int]:
+    """A new namespace inherits some of the host's settings."""
+    values = {"ipv4/ip_forward": int(forwards), "ipv4/conf/all/rp_filter": 0, "ipv4/conf/default/rp_filter": 0}
+    if ipv6:
+        for conf in ("all", "default"):
+            values |= {f"ipv6/conf/{conf}/disable_ipv6": 0, f"ipv6/conf/{conf}/accept_dad": 0}
+        values["ipv6/conf/all/forwarding"] = int(forwards)
+    return values
+
+
+def _add_link(link: Link, near: _Interface, far: _Interface, topology: Topology, spaces: dict[str, Namespace]) -> None:
+    def identity(interface: _Interface) -> dict[str, Any]:
+        return {"ifname": interface.end.interface, "address": _mac(interface.number)}
+
+    if not link.tunnelled:
+        with _netlink(spaces[near.end.namespace]) as netlink, spaces[far.end.namespace].path.open("rb") as far_space:
+            # The kernel takes a second to notice a veth that has the same index as its peer.
+            peer = {**identity(far), "net_ns_fd": far_space.fileno()}
+            netlink.link("add", kind="veth", index=near.number, peer=peer, **identity(near))
+        return
+    suffix, nodes = "6" if topology.ipv6 else "", topology.addresses.nodes
+    for side in (near, far):
+        ends = {f"vxlan_local{suffix}": nodes[side.end.namespace], f"vxlan_group{suffix}": nodes[side.peer.namespace]}
+        with _netlink(spaces[side.end.namespace]) as netlink:
+            netlink.link(
+                "add", kind="vxlan", vxlan_id=1, vxlan_port=VXLAN_PORT, mtu=_TUNNEL_MTU, **ends, **identity(side)
+            )
+
+
+def _configure(netlink: Any, interface: _Interface, ipv6: bool) -> None:
+    end, index, peer = interface.end, socket.if_nametoindex(interface.end.interface), interface.peer.address
+    family, length = (socket.AF_INET6, 128) if ipv6 else (socket.AF_INET, 32)
+    netlink.link("set", index=index, state="up")
+    netlink.addr("add", index=index, address=end.address, prefixlen=length, **({"flags": ["nodad"]} if ipv6 else {}))
+    netlink.route("add", dst=f"{peer}/{length}", oif=index, **({} if ipv6 else {"scope": _LINK_SCOPE}))
+    for network in end.reaches:
+        netlink.route("add", dst=network if "/" in network else f"{network}/{length}", gateway=peer, oif=index)
+    # Permanent, so that no packet waits for ARP or is lost to it.
+    permanent = ndmsg.states["permanent"]
+    netlink.neigh("add", family=family, ifindex=index, dst=peer, lladdr=_mac(interface.peer_number), state=permanent)
+
+
+def _wait_until_running(name: str, namespace: Namespace, interfaces: list[_Interface]) -> None:
+    deadline = time.monotonic() + _UP_WITHIN_S
+    with _netlink(namespace) as netlink:
+        for interface in interfaces:
+            while not netlink.link("get", ifname=interface.end.interface)[0]["flags"] & _IFF_RUNNING:
+                if time.monotonic() > deadline:
+                    raise HarnessError(f"the lab's link {interface.end.interface} in {name} did not come up")
+                time.sleep(0.01)

@@ -1,0 +1,1 @@
+"""Configuring, starting and stopping DNS servers: dnsmasq, Unbound, CoreDNS, any command, or the embedded one."""

@@ -1,0 +1,107 @@
+"""What to say to a query: from the zone, from the cache, or after asking another server."""
+
+from __future__ import annotations
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dnspath.servers.embedded import wire
+from dnspath.servers.embedded.authority import Authority
+from dnspath.servers.embedded.forwarder import Exchange, Forwarder
+
+_MAX_READY = 50_000
+
+
+@dataclass
+class Route:
+    """Where the questions under one zone go, and how long their answers may stay."""
+
+    zone: bytes
+    servers: list[str]
+    tcp: bool
+    ttl_s: int
+    negative_ttl_s: int
+
+
+class _Entry(NamedTuple):
+    answer: wire.Answer
+    stored_s: int
+    lifetime_s: int
+
+
+class Responder:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.queries = self.misses = self.rejected = 0
+        self.routes = [Route(**{**route, "zone": bytes.fromhex(route["zone"])}) for route in config["routes"]]
+        self.forwarder = Forwarder(config["all_servers"])
+        self.on_forward: Callable[[wire.Query], None] = lambda query: None
+        # UDP responses by query, both without their id. They hold for this second, since TTLs count down.
+        self.ready: dict[bytes, bytes] = {}
+        self._now_s = 0
+        self._authority = Authority(config["zone"]) if config["zone"] else None
+        self._cache: OrderedDict[tuple[bytes, int], _Entry] = OrderedDict()
+        self._size: int = config["size"]
+        self._forward_max: int = config["forward_max"]
+
+    def read_clock(self) -> None:
+        if (now_s := int(time.monotonic())) != self._now_s:
+            self._now_s = now_s
+            self.ready.clear()
+
+    def respond(self, data: bytes, send: Callable[[bytes], None], *, tcp: bool) -> None:
+        """Calls `send` now or later, unless `data` is no query at all."""
+        flags = int.from_bytes(data[2:4])
+        if len(data) < wire.HEADER.size or flags & wire.RESPONSE:
+            self.rejected += 1
+            return
+        try:
+            query = None if flags & wire.OPCODE else wire.read_query(data)
+        except wire.Malformed:
+            query = None
+        if query is None:
+            self.rejected += 1
+            send(wire.write_refusal(data, wire.NOTIMP if flags & wire.OPCODE else wire.FORMERR))
+        elif isinstance(found := self._look_up(query), Route):
+            self._forward(query, found, lambda answer: send(wire.write_response(query, answer, tcp=tcp)))
+        else:
+            response = wire.write_response(query, found, tcp=tcp)
+            if not tcp and len(self.ready) < _MAX_READY:
+                self.ready[data[2:]] = response[2:]
+            send(response)
+
+    def _look_up(self, query: wire.Query) -> wire.Answer | Route:
+        if query.edns_version:
+            return wire.Answer(wire.NOERROR)  # the OPT record says BADVERS
+        if query.dns_class != wire.INTERNET:
+            return wire.Answer(wire.REFUSED)
+        key = query.name, query.type
+        if entry := self._cache.get(key):
+            if (age_s := self._now_s - entry.stored_s) < entry.lifetime_s:
+                self._cache.move_to_end(key)
+                return entry.answer.aged(entry.lifetime_s, age_s)
+            del self._cache[key]
+        zones = wire.parents(query.name)
+        if self._authority and self._authority.origin in zones:
+            return self._authority.answer(*key)
+        return next((route for route in self.routes if route.zone in zones), wire.Answer(wire.REFUSED))
+
+    def _forward(self, query: wire.Query, route: Route, reply: Callable[[wire.Answer], None]) -> None:
+        def done(answer: wire.Answer) -> None:
+            lifetime_s = min(answer.lifetime_s, route.negative_ttl_s if answer.negative else route.ttl_s)
+            if lifetime_s and self._size:
+                self.read_clock()
+                self._cache[query.name, query.type] = _Entry(answer, self._now_s, lifetime_s)
+                if len(self._cache) > self._size:
+                    self._cache.popitem(last=False)
+                answer = answer.aged(lifetime_s, 0)
+            reply(answer)
+
+        self.misses += 1
+        self.on_forward(query)
+        if self.forwarder.in_flight >= self._forward_max:
+            reply(wire.Answer(wire.REFUSED))
+        else:
+            Exchange(self.forwarder, query.question, route.servers, route.tcp, done)

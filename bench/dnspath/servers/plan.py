@@ -1,0 +1,65 @@
+"""What a server is asked to do, whichever program does it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from dnspath.scenario.fields import check_address, check_name
+from dnspath.scenario.servers import CacheSettings
+from dnspath.servers.zone import Zone
+
+REVERSE_ZONES = ("in-addr.arpa", "ip6.arpa")
+
+# NodeLocal DNSCache's settings.
+NODELOCAL_SIZE = 9984
+NODELOCAL_TTL_S = 30
+NODELOCAL_CLUSTER_NEGATIVE_TTL_S = 5
+
+
+def plain_address(value: object) -> str:
+    """An IPv6 scope may hold any text, which must not reach a server's configuration."""
+    if "%" in str(value):
+        raise ValueError(f"{value!r} has a scope; give an address with no %")
+    return check_address(value)
+
+
+def plain_domain(text: str) -> str:
+    if not (domain := check_name(text).lower().removesuffix(".")):
+        raise ValueError("the cluster domain cannot be the root; give one like cluster.local")
+    return domain
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    """Addresses and the domain are checked here, since they go into configurations as they are."""
+
+    role: Literal["cache", "cluster-dns", "upstream", "forwarder"]
+    listen: tuple[str, ...]
+    upstreams: tuple[str, ...] = ()
+    cluster_dns: tuple[str, ...] = ()  # gets the cluster's and the reverse zones
+    cluster_domain: str = "cluster.local"
+    settings: CacheSettings = field(default_factory=CacheSettings)
+    zone: Zone | None = None  # answered from its own records
+    follow: Path | None = None  # a resolv.conf that names the upstreams, and may change
+    loop_check: bool = True
+
+    def __post_init__(self) -> None:
+        for addresses in ("listen", "upstreams", "cluster_dns"):
+            object.__setattr__(self, addresses, tuple(dict.fromkeys(map(plain_address, getattr(self, addresses)))))
+        object.__setattr__(self, "cluster_domain", plain_domain(self.cluster_domain))
+
+    @property
+    def cluster_zones(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.cluster_domain, *REVERSE_ZONES))) if self.cluster_dns else ()
+
+    @property
+    def tcp(self) -> bool:
+        return self.settings.tcp is not False
+
+    def negative_ttl_s(self, zone: str) -> int:
+        """As set, or else NodeLocal DNSCache's."""
+        if self.settings.negative_ttl_s is not None:
+            return int(self.settings.negative_ttl_s)
+        return NODELOCAL_CLUSTER_NEGATIVE_TTL_S if zone == self.cluster_domain else NODELOCAL_TTL_S

@@ -1,0 +1,159 @@
+"""One running server: start it, wait until it answers, read its counts, and stop it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dnspath import linux
+from dnspath.errors import HarnessError
+from dnspath.servers.embedded.sockets import PORT, family
+from dnspath.servers.program import Program
+from dnspath.servers.usage import read_socket_drops, read_usage
+
+READY_WITHIN_S = 20.0
+_PROBE_EVERY_S = 0.02
+_STOPPED_WITHIN_S = 3.0
+_LAST_WORDS_BYTES, _LAST_WORDS_LINES = 4096, 5
+_MENDS = {
+    errno.EADDRINUSE: "stop what listens there, or choose another address",
+    errno.EADDRNOTAVAIL: "choose an address of this machine, or add it to an interface",
+    errno.EACCES: "port 53 needs root or CAP_NET_BIND_SERVICE; `dnspath lab` runs a cache with neither",
+}
+
+
+class Server:
+    """It runs in the network namespace of the thread that starts it, and dies with that thread.
+
+    Every method must be called from that namespace. `in_child` runs in the new process before the program does.
+    """
+
+    def __init__(self, name: str, program: Program, log: Path, in_child: Callable[[], None] | None = None) -> None:
+        self.name, self.program, self.log = name, program, log
+        self._in_child = in_child
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log_start = 0
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.program.kind})"
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def identity(self) -> dict[str, Any]:
+        """As the manifest's `servers.NAME`."""
+        return {
+            "role": self.program.plan.role,
+            "kind": self.program.kind,
+            "version": self.program.version(),
+            "stand_in": self.program.stand_in,
+            "addresses": list(self.program.plan.listen),
+        }
+
+    def start(self) -> None:
+        self._check_addresses()
+        try:
+            self.program.folder.mkdir(parents=True, exist_ok=True)
+            self.program.write_files()
+            with self.log.open("ab") as log:
+                self._log_start = log.tell()
+                self._process = subprocess.Popen(
+                    self.program.command(),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    # A user's own paths are relative to where they stand.
+                    cwd=None if self.program.plan.settings.command else self.program.folder,
+                    start_new_session=True,  # Ctrl-C is the harness's to act on
+                    preexec_fn=self._prepare_child,
+                )
+        except (OSError, subprocess.SubprocessError) as error:
+            raise HarnessError(f"{self} could not be started: {error}") from None
+
+    def _prepare_child(self) -> None:
+        linux.die_with_parent()
+        if self._in_child:
+            self._in_child()
+
+    def _check_addresses(self) -> None:
+        """CoreDNS would share a port that is taken, and another server's answer would pass for this one's."""
+        for address in self.program.plan.listen:
+            try:
+                with socket.socket(family(address), socket.SOCK_DGRAM) as trial:
+                    trial.bind((address, PORT))
+            except OSError as error:
+                mend = _MENDS.get(error.errno or 0, "choose another address")
+                raise HarnessError(f"{self} cannot listen on {address} port 53: {error.strerror}; {mend}") from None
+
+    def wait_ready(self, within_s: float = READY_WITHIN_S, give_up: Callable[[], bool] = lambda: False) -> None:
+        address = self.program.plan.listen[0]
+        deadline = time.monotonic() + within_s
+        with socket.socket(family(address), socket.SOCK_DGRAM) as probe:
+            probe.settimeout(_PROBE_EVERY_S)
+            for message in itertools.cycle(self.program.probes()):
+                if give_up():
+                    return
+                if not self.running:
+                    raise HarnessError(f"{self} would not start: it {self.describe_end()}")
+                if time.monotonic() > deadline:
+                    raise HarnessError(f"{self} gave no answer on {address} in {within_s:g} s; {self.last_words()}")
+                with contextlib.suppress(OSError):
+                    probe.sendto(message, (address, PORT))
+                with contextlib.suppress(TimeoutError):
+                    probe.recv(512)
+                    return
+
+    def sample(self, *, ask: bool = True) -> dict[str, float]:
+        """What can be read now of `queries`, `hits`, `misses`, `dropped`, `cpu_s` and `rss_mb`, since it started."""
+        if not (self._process and self.running):
+            return {}
+        sample = read_usage(self._process.pid)
+        with contextlib.suppress(OSError):
+            sample |= self.program.counts() if ask else {}
+        unsent = sample.pop("unsent", 0)
+        if (dropped := read_socket_drops(self._process.pid, self.program.plan.listen)) is not None:
+            sample["dropped"] = dropped + unsent
+        return sample
+
+    def send_signal(self, number: signal.Signals) -> None:
+        if self._process and self.running:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
+
+    def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
+        if self._process:
+            self.send_signal(number)
+            self.send_signal(signal.SIGCONT)
+            try:
+                self._process.wait(_STOPPED_WITHIN_S)
+            except subprocess.TimeoutExpired:
+                self.send_signal(signal.SIGKILL)
+                self._process.wait()
+
+    def describe_end(self) -> str:
+        """How it ended, and what it said, as the rest of a sentence about it."""
+        assert self._process
+        code = self._process.returncode
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        return f"{how}; {self.last_words()}"
+
+    def last_words(self) -> str:
+        try:
+            with self.log.open("rb") as log:
+                log.seek(max(self._log_start, self.log.stat().st_size - _LAST_WORDS_BYTES))
+                text = log.read().decode(errors="replace")
+        except OSError:
+            text = ""
+        said = ["".join(filter(str.isprintable, line.expandtabs())).strip()[:300] for line in text.splitlines()]
+        last = list(filter(None, said))[-_LAST_WORDS_LINES:]
+        return f"its last words: {' | '.join(last)}" if last else "it said nothing"
