@@ -3,7 +3,7 @@ pod:
   namespace: shop
 load:
   rate: 500
-  duration: 10s
+  duration: 8s
 names:
   - {name: cart, weight: 25}
   - {name: ledger.payments, class: service, weight: 15}

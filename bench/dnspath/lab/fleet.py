@@ -32,7 +32,7 @@ class Member:
         self._resolv_conf.write_text(blueprint.system_pod_resolv_conf(placed.node) if placed.plan.upstreams else "")
         self._program = placed.choice.set_up(placed.plan, folder)
         self.server = Server(placed.name, self._program, logs / f"{placed.name}.log", self._in_child)
-        # In a lab that is wired to loop, a server that exits on finding it is the symptom and not the harness's trouble.
+        # In a lab that is wired to loop, exiting on finding that out is the symptom, not the harness's trouble.
         self.may_exit = blueprint.loops and placed.plan.loop_check and bool(placed.plan.upstreams)
         self.stopped_on_purpose = False
         # A pod on the node's network is captured on loopback, where the asking would count as its queries.
@@ -93,8 +93,8 @@ class Member:
                 self._peak_rss_mb = max(sample["rss_mb"], self._peak_rss_mb or 0)
             return {name: round(value + self._earlier[name], 3) for name, value in sample.items()}
 
-    def zero_counts(self) -> None:
-        self.sample(observed=False)
+    def zero_counts(self, *, observed: bool) -> None:
+        self.sample(observed=observed)
         self._earlier = Counter({count: -self._latest[count] for count in _CUMULATIVE if count in self._latest})
 
     def end_warmup(self) -> None:

@@ -33,11 +33,13 @@ def run_session(site: Site, run_dir: Path, interrupted: Callable[[], bool]) -> N
     timeline = Timeline(site)
     recorder.note(timeline.facts())
     for member in members.values():
-        member.zero_counts()
+        member.zero_counts(observed=False)
     drained = threading.Event()
     with Observers(run_dir) as observers, ThreadPoolExecutor() as beside:
         _observe(site, observers)
         observers.wait_ready()
+        for member in members.values():  # again, since CoreDNS checks for a loop only after it has begun to answer
+            member.zero_counts(observed=True)
         following = beside.submit(_follow_load, site, timeline, recorder, run_dir, drained)
         try:
             if interrupted():

@@ -10,6 +10,7 @@ from dnspath.servers.plan import NODELOCAL_SIZE, NODELOCAL_TTL_S, ServerPlan
 from dnspath.servers.program import Program, ask_socket, lines
 
 _ZONE_FILE = "cluster.zone"
+_MINIMUM_TTL_S = 5  # the cache's own, unless it is given another
 _METRICS = {"queries": "dns_requests?(?:_count)?_total", "hits": "cache_hits_total", "misses": "cache_misses_total"}
 
 
@@ -25,6 +26,8 @@ class CoreDns(Program):
 
     @classmethod
     def cannot(cls, plan: ServerPlan) -> str | None:
+        if plan.settings.negative_ttl_s == 0:
+            return "cannot turn negative caching off in every release; set negative_ttl to 1"
         return "cannot follow a changing resolv.conf" if plan.follow else super().cannot(plan)
 
     def generate_config(self) -> str:
@@ -38,10 +41,11 @@ class CoreDns(Program):
     def _block(self, zone: str, servers: tuple[str, ...], tcp: bool, metrics_port: int) -> str:
         plan, settings = self.plan, self.plan.settings
         size = NODELOCAL_SIZE if settings.size is None else settings.size
+        negative_ttl_s = plan.negative_ttl_s(zone)
         cache = lines(
             "    cache {",
             f"        success {size} {NODELOCAL_TTL_S}",
-            f"        denial {size} {plan.negative_ttl_s(zone)} 0" if plan.negative_ttl_s(zone) else None,
+            f"        denial {size} {negative_ttl_s}" + (" 0" if negative_ttl_s < _MINIMUM_TTL_S else ""),
             "    }",
         )
         return lines(
