@@ -64,11 +64,11 @@ def test_bar_plots(folder, plot):
 
 
 def test_capacity_marks_the_limit(tmp_path):
-    steps = [summarize(write_run(tmp_path, spec={"load": {"rate": rate}}, lag_us=rate * 20)) for rate in (4000, 1000)]
-    figure = plots.capacity(steps, max_p99_s=0.02, held={"direct": 1000})
+    steps = [summarize(write_run(tmp_path, spec={"load": {"rate": n}})) | {"holds": n < 2000} for n in (4000, 1000)]
+    figure = plots.capacity(steps, max_p99_s=0.02)
     assert list(figure.axes[0].lines[1].get_xdata()) == [1000, 4000]
     labels = [text.get_text() for text in figure.legends[0].get_texts()]
-    assert labels == ["direct, p99: holds 1,000/s", "p50", "invalid: the harness gave out"]
+    assert labels == ["direct, p99: holds 1,000/s", "p50", "did not hold"]
 
 
 def test_the_api_imports_nothing_that_runs_load(folder):

@@ -118,7 +118,7 @@ def test_a_capture_that_lacks_one_of_its_points_is_null(tmp_path):
     [
         ({"facts": {"workers": {"0": {"scheduled": 2020}}}}, None),
         ({"facts": {"workers": {"0": {"scheduled": 2021}}}}, "did not start"),
-        ({"facts": {"workers": {"0": {"not_started": {"no_ports": 100}}}}}, "no ports: 100"),
+        ({"facts": {"workers": {"0": {"not_started": {"ports": 100}}}}}, "(ports: 100); widen"),
         ({"lag_us": 50_000}, None),
         ({"lag_us": 50_001}, "fell behind"),
         ({"facts": {"workers": {"0": {"throttled_s": 0.1}}}}, None),

@@ -25,7 +25,7 @@ def print_comparison(runs: Sequence[StoredRun]) -> None:
     blocks = [format_table(lookups_table(groups)), format_table(packets_table(groups))]
     blocks.append("\n".join(wrap(text, "Warning: ") for text in caveats.warnings(groups)))
     finding = find(groups)
-    blocks.append("\n".join(map(wrap, [finding.headline, " ".join(finding.evidence)])))
+    blocks.append("\n".join([wrap(finding.headline), *(wrap(text, "- ") for text in finding.evidence)]))
     blocks += [
         "\n".join([wrap(f"{cause.title}. {cause.evidence}", "Why: "), wrap(cause.advice, "Fix: ")])
         for cause in finding.causes

@@ -13,6 +13,14 @@ MAX_NOT_STARTED = 0.01
 MAX_LAG_P99_MS = 50
 MAX_THROTTLED = 0.05  # of the run's length
 
+_MENDS = {
+    "descriptors": "raise `ulimit -n`, or lower the rate",
+    "ports": "widen net.ipv4.ip_local_port_range, or lower the rate",
+    "memory": "raise the memory limit, or lower the rate",
+    "send_buffer": "raise net.core.wmem_default, or lower the rate",
+    "threads": "lower the rate, or use a profile other than system",
+}
+
 
 def scheduled(manifest: Mapping[str, Any]) -> int | None:
     known = [w["scheduled"] for w in manifest.get("workers", {}).values() if w.get("scheduled") is not None]
@@ -42,6 +50,10 @@ def find_problems(manifest: Mapping[str, Any], stats: LookupStats) -> list[str]:
     return problems
 
 
+def _mend(causes: Mapping[str, int]) -> str:
+    return _MENDS.get(max(causes, key=causes.__getitem__), "lower the rate or add workers")
+
+
 def _generator_problems(manifest: Mapping[str, Any], stats: LookupStats) -> list[str]:
     problems = []
     started, causes = stats.tally.count(), not_started(manifest)
@@ -50,7 +62,7 @@ def _generator_problems(manifest: Mapping[str, Any], stats: LookupStats) -> list
         why = ", ".join(f"{cause.replace('_', ' ')}: {count:,}" for cause, count in causes.items())
         problems.append(
             f"{format_share((due - started) / due)} of the {due:,} scheduled lookups did not start"
-            + (f" ({why}); lower the rate or add workers" if why else " or were not recorded")
+            + (f" ({why}); {_mend(causes)}" if why else " or were not recorded")
         )
     elif not started and manifest.get("workers"):
         problems.append("no lookup was measured; raise the rate or the duration")

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 
 from dnspath.analysis.finding.advice import ADVICE
 from dnspath.analysis.finding.packets import Clue, outside_only, packet_clues, upstream_clue
+from dnspath.analysis.finding.ranking import sends_far_more
 from dnspath.analysis.groups import Group
 from dnspath.analysis.wording import listed
 from dnspath.units import format_ms, format_share
 
 _MOST_CAUSES = 4
 _MINOR = 0.1  # of a variant's weightiest clue
+_WORTH_MENDING = 0.3  # of all queries
+_EASED_BY_FEWER_QUERIES = {"link_loss", "table_full", "nat_collision", "race", "server_overload", "unplaced", "slow"}
 _OUTCOMES = {
     "refused": ("refused", "were refused"),
     "servfail": ("servfail", "ended in SERVFAIL"),
@@ -38,7 +41,7 @@ def find_causes(groups: Sequence[Group]) -> list[Cause]:
     """The weightiest first."""
     found: dict[str, list[tuple[Clue, Group]]] = {}
     for group in groups:
-        for clue in _clues(group):
+        for clue in _clues(group, groups):
             found.setdefault(clue.kind, []).append((clue, group))
     ordered = sorted(found.values(), key=lambda hits: -max(clue.weight for clue, _ in hits))
     return [_cause(hits, named=len(groups) > 1) for hits in ordered[:_MOST_CAUSES]]
@@ -54,13 +57,16 @@ def _cause(hits: list[tuple[Clue, Group]], *, named: bool) -> Cause:
     return Cause(clue.kind, advice.title, [other.label for _, other in hits], evidence, text)
 
 
-def _clues(group: Group) -> list[Clue]:
+def _clues(group: Group, rivals: Sequence[Group]) -> list[Clue]:
     by_kind: dict[str, Clue] = {}
     for clue in sorted([*packet_clues(group), *_outcome_clues(group)], key=lambda clue: -clue.weight):
         by_kind.setdefault(clue.kind, clue)
     heaviest = max((clue.weight for clue in by_kind.values()), default=0)
     clues = [clue for clue in by_kind.values() if clue.weight >= _MINOR * heaviest]
-    return [*clues, *([] if clues else _slowness(group)), *_amplification(group)]
+    clues = clues or list(_slowness(group))
+    eased = {clue.kind for clue in clues} & _EASED_BY_FEWER_QUERIES
+    matters = eased or (not clues and any(sends_far_more(group, rival) for rival in rivals))
+    return clues + list(_amplification(group) if matters else ())
 
 
 def _outcome_clues(group: Group) -> Iterator[Clue]:
@@ -85,5 +91,6 @@ def _amplification(group: Group) -> Iterator[Clue]:
     queries = external.per_lookup("queries")
     if queries and queries > 4 and group.settings.get("ndots") not in ("0", "1", "2"):
         share = (external.total("queries") or 0) / (group.tally.total("queries") or 1)
-        evidence = f"an external name takes {queries:.1f} queries, and such names make {share:.0%} of all queries"
-        yield Clue("search_list", 0, evidence)
+        if share >= _WORTH_MENDING:
+            evidence = f"an external name takes {queries:.1f} queries, and such names make {share:.0%} of all queries"
+            yield Clue("search_list", 0, evidence)

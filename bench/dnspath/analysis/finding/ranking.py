@@ -1,4 +1,4 @@
-"""Which variant is better, by how much, and how surely. Failures count first, then stalls, and speed last."""
+"""Which variant is better, by how much, and how surely. Failures count first, then stalls, then speed, then queries."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _rank_cells(cells: dict[str, list[Group]]) -> Ranking:
 def _rank_rivals(groups: Sequence[Group]) -> Ranking:
     leader, *others = ordered = sorted(groups, key=_trouble)
     if not others:
-        return Ranking(_alone(leader), [_state(leader), *_cliff(groups)], [])
+        return Ranking(_state(leader), _cliff(groups), [])
     worse = [group for group in groups if _excess_p(group, leader) <= SIGNIFICANT / len(others)]
     if not worse:
         return _rank_by_speed(ordered)
@@ -98,6 +98,11 @@ def _rank_by_speed(groups: Sequence[Group]) -> Ranking:
             quick, slow = (format_ms(group.summary["latency_ms"][name]) for group in (fastest, slowest))
             headline = f"{_do(_labels(level), 'is', 'are')} faster: {name} {quick} against {slow} for {slowest.label}."
             return Ranking(headline, [surely, *evidence], _labels(level))
+    if heavy := [group for group in sound if any(sends_far_more(group, other) for other in sound)]:
+        light = [group for group in sound if group not in heavy]
+        few, many = (max(group.summary["queries_per_lookup"] or 0 for group in side) for side in (light, heavy))
+        headline = f"{_do(_labels(light), 'sends', 'send')} fewer queries: {few:.1f} a lookup against {many:.1f}."
+        return Ranking(headline, ["In stalls, failures and speed they cannot be told apart.", *evidence], _labels(light))
     if _trouble(leader) > _TOLERABLE:
         headline = f"All variants {_symptom(groups)[1]}, and they cannot be told apart."
     else:
@@ -105,6 +110,12 @@ def _rank_by_speed(groups: Sequence[Group]) -> Ranking:
     if min(len(group.runs) for group in groups) < _RUNS_FOR_A_TEST:
         evidence.append(f"Small differences in speed need --repeat {_RUNS_FOR_A_TEST} to stand out from noise.")
     return Ranking(headline, evidence + _cliff(groups), [])
+
+
+def sends_far_more(group: Group, other: Group) -> bool:
+    """Of the same names, so that the difference is the resolver's doing."""
+    mine, theirs = (side.summary["queries_per_lookup"] for side in (group, other))
+    return bool(mine and theirs and mine >= 1.3 * theirs and group.settings["names"] == other.settings["names"])
 
 
 def _slower(group: Group, other: Group, percentile: str) -> str:
@@ -152,12 +163,6 @@ def _how_surely(worse: Sequence[Group], leader: Group) -> str:
     return f"The gap is beyond chance ({p_text(p_value)}; {counted(runs, 'run')} of each)."
 
 
-def _alone(group: Group) -> str:
-    if not group.tally.troubled():
-        return f"{group.label} neither stalls nor fails; its p99 is {format_ms(group.summary['latency_ms']['p99'])}."
-    return f"{group.label} {_symptom([group])[0]} in {format_share(_trouble(group))} of lookups."
-
-
 def _state(group: Group) -> str:
     lookups, stalled, failed = (group.summary[key] for key in ("lookups", "stalled", "failed"))
     if stalled:
@@ -166,7 +171,8 @@ def _state(group: Group) -> str:
     else:
         text = f"no stalls in {counted(lookups, 'lookup')}, {none_means(lookups)}"
     if failed:
-        text += f"; {failed:,} failed ({_share(group, 'failed')})"
+        failures = f"{failed:,} of {lookups:,} lookups failed ({_share(group, 'failed')})"
+        text = f"{text}; {failed:,} failed ({_share(group, 'failed')})" if stalled else f"{failures}, with no stall"
     return f"{group.label}: {text}."
 
 

@@ -80,13 +80,8 @@ def _mark_level(axes: Axes, level_ms: float, text: str) -> None:
 
 
 @style.styled
-def capacity(
-    steps: Sequence[Mapping[str, Any]],
-    *,
-    max_p99_s: float | None = None,
-    held: Mapping[str, float | None] | None = None,
-) -> Figure:
-    """Latency against offered rate. `steps` are run summaries; `held` gives each variant's highest good rate."""
+def capacity(steps: Sequence[Mapping[str, Any]], max_p99_s: float | None = None) -> Figure:
+    """Latency against offered rate. `steps` are run summaries, each with `holds`: whether it kept the limits."""
     figure = style.new_figure(3.4)
     axes = figure.subplots()
     axes.set(title="Latency against rate", xlabel="lookups a second, offered")
@@ -102,17 +97,17 @@ def capacity(
         p50, p99 = ([max(step["latency_ms"][name], _FLOOR_MS) for step in mine] for name in ("p50", "p99"))
         axes.plot(rates, p50, color=colour, linestyle=":", linewidth=1.3)
         axes.plot(rates, p99, color=colour)
-        faces = [colour if step["valid"] else "white" for step in mine]
+        faces = [colour if step.get("holds", True) else "white" for step in mine]
         axes.scatter(rates, p99, marker=marker, facecolors=faces, edgecolors=colour, zorder=3)
         label = f"{variant}, p99"
-        if limit := (held or {}).get(variant):
+        if limit := max((step["rate"]["offered"] for step in mine if step.get("holds")), default=0):
             axes.axvline(limit, color=colour, linestyle="--", linewidth=1)
             label += f": holds {limit:,.0f}/s"
         entries.append((Line2D([], [], color=colour, marker=marker), label))
     entries.append((Line2D([], [], color=style.GREY, linestyle=":"), "p50"))
-    if not all(step["valid"] for step in known):
+    if not all(step.get("holds", True) for step in known):
         hollow = Line2D([], [], color=style.GREY, linestyle="", marker="o", markerfacecolor="white")
-        entries.append((hollow, "invalid: the harness gave out"))
+        entries.append((hollow, "did not hold"))
     if max_p99_s:
         _mark_level(axes, max_p99_s * 1000, f"p99 limit, {format_ms(max_p99_s * 1000)}")
         axes.update_datalim([(known[0]["rate"]["offered"], max_p99_s * 1000)])

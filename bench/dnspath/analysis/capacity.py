@@ -1,0 +1,106 @@
+"""The search for the highest rate at which a path holds its limits, and what gave out above it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from dnspath.units import format_ms, format_share
+
+RESOLUTION = 1.1  # the search ends when the rate that failed is within this factor of one that held
+_BUSY_SHARE = 0.9  # of a core; above it, replies wait for the generator, and that wait reads as latency
+
+Culprit = Literal["path", "generator", "stand-in"]
+
+
+class Limits(NamedTuple):
+    max_p99_s: float
+    max_stalled: float
+    max_failed: float
+    max_lost: float | None = None  # of the queries that the capture saw
+
+
+class Step(NamedTuple):
+    rate: float
+    culprit: Culprit | None  # None if the limits held
+    reason: str
+
+
+def judge(rate: float, summary: Mapping[str, Any], manifest: Mapping[str, Any], limits: Limits) -> Step:
+    """A breach counts against the path only if the harness was not in trouble itself."""
+    losses = _losses(summary, limits)
+    for name, server in manifest.get("servers", {}).items():
+        if server.get("stand_in") and server.get("dropped"):
+            return Step(rate, "stand-in", f"the embedded server {name} dropped queries")
+    # Stalled lookups hold their sockets, so a path that drops queries can be what exhausts the generator.
+    only_sockets = summary["not_started"] and "behind" not in summary["not_started"]
+    if summary["problems"] and not (losses and only_sockets):
+        return Step(rate, "generator", summary["problems"][0].split(";")[0])
+    if losses:
+        return Step(rate, "path", losses[0])
+    if summary["stopped"]:
+        return Step(rate, "path", summary["stopped"].split(";")[0])
+    if (p99_ms := summary["latency_ms"]["p99"]) > limits.max_p99_s * 1000:
+        window = manifest["window"]
+        busiest_s = max(worker.get("cpu_s") or 0 for worker in manifest["workers"].values())
+        if busiest_s > _BUSY_SHARE * (window["end_us"] - window["start_us"]) / 1e6:
+            return Step(rate, "generator", f"p99 was {format_ms(p99_ms)} with a worker's core full")
+        return Step(rate, "path", f"p99 was {format_ms(p99_ms)}")
+    return Step(rate, None, "")
+
+
+def _losses(summary: Mapping[str, Any], limits: Limits) -> list[str]:
+    capture = summary["capture"] or {}
+    shares = (
+        ("lookups stalled", summary["stalled"], summary["lookups"], limits.max_stalled),
+        ("lookups failed", summary["failed"], summary["lookups"], limits.max_failed),
+        ("queries were lost", capture.get("unanswered"), capture.get("queries"), limits.max_lost),
+    )
+    return [
+        f"{format_share(count / total)} of {what}"
+        for what, count, total, limit in shares
+        if count and limit is not None and count > limit * total
+    ]
+
+
+@dataclass
+class Search:
+    """Doubles the rate until a limit breaks, then halves the gap."""
+
+    lowest_rate: float
+    highest_rate: float
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def held(self) -> float | None:
+        return max((step.rate for step in self.steps if step.culprit is None), default=None)
+
+    @property
+    def broke(self) -> Step | None:
+        return min((step for step in self.steps if step.culprit), default=None)
+
+    def next_rate(self) -> float | None:
+        held, broke = self.held, self.broke
+        if not self.steps:
+            return self.lowest_rate
+        if held is None or held >= self.highest_rate:
+            return None
+        if broke is None:
+            return min(2 * held, self.highest_rate)
+        middle = float(f"{math.sqrt(held * broke.rate):.3g}")
+        return middle if broke.rate > RESOLUTION * held else None
+
+    def verdict(self) -> str:
+        held, broke = self.held, self.broke
+        if broke is None:
+            return f"held at {held or 0:,g} lookups/s, the highest rate tried; its capacity is above that."
+        start = f"held at {held:,g} lookups/s. At {broke.rate:,g}" if held else f"did not hold at {broke.rate:,g}, where"
+        endings = {
+            "path": "",
+            "generator": " The path may hold more: add --workers, or cores.",
+            "stand-in": " A real server may hold more: install CoreDNS.",
+        }
+        culprit = broke.culprit or "path"
+        return f"{start} the {culprit} gave out first: {broke.reason}.{endings[culprit]}"
