@@ -1,0 +1,24 @@
+# Any Debian or Ubuntu image with Python 3.11 or later and its venv module will do.
+ARG BASE=python:3.11-slim
+FROM ${BASE}
+
+# dnsmasq is the cache under test. With the rest, a node observer reads the node's flows and NAT rules.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends dnsmasq-base conntrack iptables nftables \
+ && rm -rf /var/lib/apt/lists/*
+
+ENV PATH=/opt/dnspath/bin:$PATH PYTHONUNBUFFERED=1 MPLCONFIGDIR=/tmp/matplotlib
+WORKDIR /usr/src/dnspath
+
+# The dependencies have a layer of their own, so that a change to the source rebuilds in seconds.
+COPY pyproject.toml constraints.txt ./
+RUN python3 -m venv /opt/dnspath \
+ && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+    | pip install --no-cache-dir -c constraints.txt -r /dev/stdin
+COPY . .
+RUN pip install --no-cache-dir --no-deps . && install -D -m 644 bench/locustfile.py /opt/dnspath/locustfile.py
+
+# A number, so that kubelet can check runAsNonRoot.
+USER 65534:65534
+WORKDIR /tmp
+CMD ["dnspath", "--help"]

@@ -1,0 +1,101 @@
+"""The cache that is launched on a node for one run. It listens on the node's own address, which no other pod asks."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ipaddress
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from dnspath.errors import HarnessError
+from dnspath.kube.inpod.service import seconds_until_stopped, serve
+from dnspath.results.layout import LOGS
+from dnspath.results.recorder import Recorder, now_us
+from dnspath.scenario.servers import CacheSettings
+from dnspath.servers.catalog import choose
+from dnspath.servers.plan import ServerPlan
+from dnspath.servers.process import Server
+
+_SETTINGS = CacheSettings.model_validate({"server": "dnsmasq", "size": 10_000, "negative_ttl": 30, "forward_max": 1500})
+_TABLE = "inet dnspath"
+
+
+@contextlib.contextmanager
+def _untracked(address: str) -> Iterator[None]:
+    """The table belongs to the nft process, so the kernel removes it however this pod ends."""
+    ip, dns = "ip6" if ":" in address else "ip", "meta l4proto { tcp, udp } th"
+    rules = (
+        f"add table {_TABLE} {{ flags owner; "
+        f"chain queries {{ type filter hook prerouting priority raw; {ip} daddr {address} {dns} dport 53 notrack; }}; "
+        f"chain replies {{ type filter hook output priority raw; {ip} saddr {address} {dns} sport 53 notrack; "
+        f"{ip} daddr {address} {dns} dport 53 notrack; }}; }}\n"
+    )
+    with subprocess.Popen(["nft", "--interactive"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as nft:
+        assert nft.stdin
+        nft.stdin.write(rules.encode())
+        nft.stdin.flush()
+        for _ in range(50):
+            time.sleep(0.1)
+            if b"notrack" in subprocess.run(["nft", f"list table {_TABLE}"], capture_output=True).stdout:
+                break
+        else:
+            raise HarnessError("the node would not take the NOTRACK rules, which need nftables and Linux 5.13")
+        yield
+
+
+def _sample(server: Server, node: str, recorder: Recorder) -> dict[str, float]:
+    sample, where = server.sample(), {"time_us": now_us(), "node": node, "source": "server", "scope": server.name}
+    if not server.running:
+        raise HarnessError(f"{server} died during the run: it {server.describe_end()}")
+    recorder.append("counters", ({**where, "name": name, "value": value} for name, value in sample.items()))
+    return sample
+
+
+def run_cache(options: argparse.Namespace, results: Path) -> None:
+    if ipaddress.ip_address(options.listen).is_global and not options.allow_public:
+        raise HarnessError(
+            f"the node's address, {options.listen}, is public, so a cache on it could answer anyone; "
+            "if a firewall guards port 53, give --allow-public"
+        )
+    cluster_dns = (options.cluster_dns,)
+    upstreams = tuple(options.upstream) or cluster_dns
+    plan = ServerPlan("cache", (options.listen,), upstreams, cluster_dns, options.cluster_domain, _SETTINGS)
+    name = f"cache-{options.node}"
+    (results / LOGS).mkdir(exist_ok=True)
+    server = Server(name, choose(plan).set_up(plan, Path("/tmp/cache")), results / LOGS / f"{name}.log")
+    recorder = Recorder(results, name)
+    server.start()
+    try:
+        server.wait_ready()
+        with _untracked(options.listen) if options.notrack else contextlib.nullcontext():
+            first = _sample(server, options.node, recorder)
+            peak_mb = max(
+                _sample(server, options.node, recorder)["rss_mb"] for _ in seconds_until_stopped(options.lasts)
+            )
+            last = _sample(server, options.node, recorder)
+    finally:
+        server.stop()
+    totals = {key: round(last[key] - first[key], 2) for key in (first.keys() & last.keys()) - {"rss_mb"}}
+    identity = {"role": "cache", "kind": server.program.kind, "version": server.program.version(), "stand_in": False}
+    facts = {**identity, "addresses": plan.listen, "node": options.node, **totals, "peak_rss_mb": peak_mb}
+    recorder.note({"servers": {name: facts}})
+    recorder.finish()
+    print(", ".join(f"{key} {value:g}" for key, value in sorted(totals.items())))
+
+
+def _read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("--node", "--listen", "--cluster-dns", "--cluster-domain"):
+        parser.add_argument(flag, required=True)
+    parser.add_argument("--upstream", action="append", default=[])
+    parser.add_argument("--lasts", type=float, default=float("inf"), help="seconds after which it ends by itself")
+    parser.add_argument("--notrack", action="store_true")
+    parser.add_argument("--allow-public", action="store_true")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    serve(lambda results: run_cache(_read_options(), results))

@@ -1,0 +1,123 @@
+"""The manifests' common ground: a Job that runs once, ends by itself and asks for no privilege."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dnspath.kube.inpod import RESULTS
+from dnspath.kube.kubectl import Object
+from dnspath.kube.settings import PodSettings
+
+RUN_LABEL = "dnspath/run"
+ROLE_LABEL = "dnspath/role"
+_KEPT_AFTER_END_S = 24 * 3600
+_USUAL_MEMORY_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class JobMaker:
+    """Makes the objects of one run. `name` begins each one's name, and is the value of its run label."""
+
+    name: str
+    settings: PodSettings
+
+    def labels(self, role: str) -> dict[str, str]:
+        return {RUN_LABEL: self.name, ROLE_LABEL: role}
+
+    def resource(self, api: str, kind: str, role: str, *, suffix: str = "", namespace: str | None = None) -> Object:
+        namespace = namespace or self.settings.namespace
+        metadata = {
+            "name": f"{self.name}-{role}{suffix}",
+            **({"namespace": namespace} if namespace else {}),
+            "labels": {"app.kubernetes.io/managed-by": "dnspath", **self.labels(role)},
+        }
+        return {"apiVersion": api, "kind": kind, "metadata": metadata}
+
+    def container(
+        self, name: str, command: Sequence[str], *, cpu: str = "100m", env: Mapping[str, str | Object] | None = None
+    ) -> Object:
+        """An `env` value is text, or a field of the pod from `pod_field`."""
+        memory_bytes = self.settings.memory_bytes
+        variables = [{"name": k, "value" if isinstance(v, str) else "valueFrom": v} for k, v in (env or {}).items()]
+        return {
+            "name": name,
+            "image": self.settings.image,
+            "command": list(command),
+            **({"env": variables} if variables else {}),
+            "resources": {
+                "requests": {"cpu": cpu, "memory": _quantity(min(memory_bytes, _USUAL_MEMORY_BYTES))},
+                # Throttling would show as latency, so the CPU is limited only on request.
+                "limits": {"memory": _quantity(memory_bytes), **({"cpu": cpu} if self.settings.limit_cpu else {})},
+            },
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+            },
+            "volumeMounts": [{"name": "results", "mountPath": RESULTS}, {"name": "tmp", "mountPath": "/tmp"}],
+        }
+
+    def pod(self, *containers: Object) -> Object:
+        secrets = [{"name": name} for name in self.settings.pull_secrets]
+        return {
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+            **({"imagePullSecrets": secrets} if secrets else {}),
+            "containers": list(containers),
+            "volumes": [{"name": "results", "emptyDir": {}}, {"name": "tmp", "emptyDir": {}}],
+        }
+
+    def placement(self) -> Object:
+        settings = self.settings
+        spec: Object = {"nodeSelector": {"kubernetes.io/os": "linux", **settings.node_selector}}
+        if settings.tolerations:
+            spec["tolerations"] = list(settings.tolerations)
+        if settings.nodes:
+            terms = [
+                {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [n]}]} for n in settings.nodes
+            ]
+            required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+            spec["affinity"] = {"nodeAffinity": required}
+        return spec
+
+    def job(
+        self,
+        role: str,
+        pod: Object,
+        *,
+        lasts_s: float,
+        pods: int = 1,
+        labels: Mapping[str, str] | None = None,
+        suffix: str = "",
+        namespace: str | None = None,
+    ) -> Object:
+        pod_metadata = {
+            "labels": {**(labels or {}), **self.labels(role)},
+            "annotations": {"kubectl.kubernetes.io/default-container": pod["containers"][0]["name"]},
+        }
+        return self.resource("batch/v1", "Job", role, suffix=suffix, namespace=namespace) | {
+            "spec": {
+                "parallelism": pods,
+                "completions": pods,
+                "backoffLimit": 0,
+                "activeDeadlineSeconds": math.ceil(self.settings.start_timeout_s + lasts_s),
+                "ttlSecondsAfterFinished": _KEPT_AFTER_END_S,
+                "template": {"metadata": pod_metadata, "spec": pod},
+            }
+        }
+
+
+def pod_field(path: str) -> Object:
+    return {"fieldRef": {"fieldPath": path}}
+
+
+def program(module: str, *arguments: str) -> list[str]:
+    """The command for one of the `inpod` programs."""
+    return ["python", "-m", f"dnspath.kube.inpod.{module}", *arguments]
+
+
+def _quantity(size_bytes: int) -> str:
+    return f"{size_bytes // 2**20}Mi"

@@ -1,0 +1,140 @@
+"""Calling kubectl, and turning its failures into messages that say what to do."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from dnspath.errors import HarnessError
+
+Object = dict[str, Any]  # a Kubernetes object, or a part of one, as JSON
+
+_ANSWER_WITHIN_S = 60
+_READ_ATTEMPTS = 4
+
+
+class KubectlError(HarnessError):
+    pass
+
+
+class Forbidden(KubectlError):
+    """RBAC, a quota or an admission policy refused the request."""
+
+
+class NotFound(KubectlError):
+    pass
+
+
+class Unreachable(KubectlError):
+    """No answer from the API server, which may pass."""
+
+
+_KINDS_OF_FAILURE: tuple[tuple[str, type[KubectlError], str], ...] = (
+    (r"\(Forbidden\)|is forbidden|denied the request|denied request", Forbidden, "the cluster refused a request: {}"),
+    (r"\(NotFound\)", NotFound, "{}"),
+    (
+        r"Unauthorized|must be logged in|provide credentials|getting credentials",
+        KubectlError,
+        "the cluster did not accept your credentials ({}); log in, until `kubectl get pods` works",
+    ),
+    (
+        r"context .*(does not exist|not found)|context was not found|cannot locate context",
+        KubectlError,
+        "{}; `kubectl config get-contexts` lists those that --context takes",
+    ),
+    (
+        r"Unable to connect|connection .*(refused|reset|lost)|timeout|timed out|EOF|ServiceUnavailable|TooManyRequests",
+        Unreachable,
+        "cannot reach the cluster ({}); check the kubeconfig and --context",
+    ),
+)
+
+
+def explain_failure(stderr: str) -> KubectlError:
+    lines = [line for line in stderr.splitlines() if line.strip() and not re.match(r"Warning: |[IWE]\d{4} ", line)]
+    text = " ".join(lines or stderr.splitlines()[-1:])[-1500:] or "it gave no reason"
+    said = re.sub(r'Error from server( \(\w+\))?: |error when creating "STDIN": |^error: ', "", text)
+    for pattern, kind, message in _KINDS_OF_FAILURE:
+        if re.search(pattern, text):
+            return kind(message.format(said))
+    return KubectlError(f"kubectl failed: {said}")
+
+
+@dataclass(frozen=True)
+class Kubectl:
+    """One namespace of one cluster. None leaves the choice to the kubeconfig."""
+
+    context: str | None = None
+    namespace: str | None = None
+
+    def within(self, namespace: str | None) -> Kubectl:
+        return Kubectl(self.context, namespace or self.namespace)
+
+    def start(self, *arguments: str, stdin: int, stdout: int | IO[bytes], stderr: int) -> subprocess.Popen[bytes]:
+        program = shutil.which("kubectl")
+        if program is None:
+            raise KubectlError("kubectl is not on PATH; install it, and point it at the cluster")
+        scope = [f"--{flag}={value}" for flag, value in vars(self).items() if value]
+        # In a session of its own, Ctrl-C does not cut it short: dnspath decides what must still be finished.
+        command = [program, *scope, *arguments]
+        return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
+
+    def run(
+        self, *arguments: str, send: str = "", into: IO[bytes] | None = None, timeout_s: float = _ANSWER_WITHIN_S
+    ) -> str:
+        pipe = subprocess.PIPE
+        with self.start(*arguments, stdin=pipe, stdout=into or pipe, stderr=pipe) as process:
+            try:
+                stdout, stderr = process.communicate(send.encode(), timeout_s)
+            except subprocess.TimeoutExpired:
+                raise Unreachable(f"`kubectl {arguments[0]}` got no answer in {timeout_s:.0f} s") from None
+            finally:
+                process.kill()
+        if process.returncode:
+            raise explain_failure(stderr.decode(errors="replace"))
+        return (stdout or b"").decode(errors="replace")
+
+    def run_patiently(self, *arguments: str, send: str = "") -> str:
+        """For requests that do no harm when repeated: a VPN's hiccup should not end an hour's test."""
+        for attempt in range(1, _READ_ATTEMPTS):
+            try:
+                return self.run(*arguments, send=send)
+            except Unreachable:
+                time.sleep(2 * attempt)
+        return self.run(*arguments, send=send)
+
+    def get(self, *arguments: str) -> Object:
+        return _objects(self.run_patiently("get", *arguments, "--output=json"))[0]
+
+    def find(self, kinds: str, *filters: str) -> list[Object]:
+        return list(self.get(kinds, *filters)["items"])
+
+    def create(self, objects: Sequence[Object]) -> list[Object]:
+        """Returns them as the cluster stored them."""
+        # The server checks them anyway, and kubectl's own check first downloads the whole schema.
+        send = json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects)})
+        return _objects(self.run("create", "--filename=-", "--validate=false", "--output=json", send=send))
+
+    def execute(self, pod: str, container: str, *command: str, send: str = "") -> str:
+        stdin = ["--stdin"] if send else []
+        return self.run_patiently("exec", pod, f"--container={container}", *stdin, "--", *command, send=send)
+
+
+def _objects(output: str) -> list[Object]:
+    """kubectl prints several objects one after another, not as an array."""
+    objects: list[Object] = []
+    decoder, rest = json.JSONDecoder(), output.strip()
+    try:
+        while rest or not objects:
+            found, end = decoder.raw_decode(rest)
+            objects.append(found)
+            rest = rest[end:].lstrip()
+    except ValueError:
+        raise KubectlError(f"kubectl printed something other than JSON: {rest[:200]!r}") from None
+    return objects

@@ -1,0 +1,189 @@
+"""The objects of one run while they are in the cluster: making, watching and deleting them."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, Self
+
+from dnspath.errors import HarnessError
+from dnspath.kube import trouble
+from dnspath.kube.interrupts import Interrupts
+from dnspath.kube.jobs import RUN_LABEL
+from dnspath.kube.kubectl import Forbidden, Kubectl, KubectlError, NotFound, Object
+from dnspath.results.stored import StoredRun
+
+_POLL_S = 0.5
+_SCHEDULED_WITHIN_S = 15  # time for a pod that is leaving to go, or for an autoscaler to speak up
+_GONE_WITHIN_S = 90
+_LAST_LINES = 8
+
+
+class Display(Protocol):
+    """How a test shows itself to the user."""
+
+    def say(self, message: str) -> None: ...
+
+    def begin(self, title: str) -> None: ...
+
+    def status(self, doing: str) -> None: ...
+
+    def end(self, run: StoredRun) -> None: ...
+
+
+class Job:
+    """As it was at the last refresh."""
+
+    def __init__(self, kubectl: Kubectl, created: Object) -> None:
+        self.kubectl, self.name = kubectl, created["metadata"]["name"]
+        self.wanted_pods: int = created["spec"]["completions"]
+        self.object: Object | None = created
+        self.pods: list[Object] = []
+        self._created_s = time.monotonic()
+        self._follower: subprocess.Popen[bytes] | None = None
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+
+    @property
+    def pod_name(self) -> str:
+        return str(self.pods[0]["metadata"]["name"])
+
+    def all_in(self, container: str, state: str) -> bool:
+        return sum(state in trouble.container_state(pod, container) for pod in self.pods) >= self.wanted_pods
+
+    def trouble(self) -> str | None:
+        if self.object is None:
+            return f"Job {self.name} was deleted by someone else"
+        age_s = time.monotonic() - self._created_s
+        waits = len(self.pods) < self.wanted_pods or any(map(trouble.is_unscheduled, self.pods))
+        events = self._events() if waits and age_s > 2 * _POLL_S else []
+        scaling = {event["involvedObject"].get("name") for event in events if event.get("reason") == "TriggeredScaleUp"}
+        for pod in self.pods:
+            name = pod["metadata"]["name"]
+            if found := trouble.pod_trouble(pod, node_is_coming=age_s < _SCHEDULED_WITHIN_S or name in scaling):
+                return found.message + (self._last_words(name, found.log_of) if found.log_of else "")
+        found = trouble.job_trouble(self.object, events)
+        return found and found.message
+
+    def why_late(self) -> str:
+        names = {self.name, *(pod["metadata"]["name"] for pod in self.pods)}
+        said = [event.get("message", "") for event in self._events() if event["involvedObject"].get("name") in names]
+        return f"its last event: {said[-1]}" if said else "the cluster gives no reason"
+
+    def log_lines(self, container: str) -> list[str]:
+        """What its first pod has printed so far. Asking again costs the cluster nothing."""
+        has_run = self.pods and trouble.container_state(self.pods[0], container).keys() & {"running", "terminated"}
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        if has_run and (self._follower is None or self._follower.poll() is not None):
+            arguments, nothing = ("logs", "--follow", self.pod_name, f"--container={container}"), subprocess.DEVNULL
+            self._follower = self.kubectl.start(*arguments, stdin=nothing, stdout=self._log, stderr=nothing)
+        return lines
+
+    def close(self) -> None:
+        if self._follower:
+            self._follower.kill()
+            self._follower.wait()
+        self._log.close()
+
+    def _events(self) -> list[Object]:
+        try:
+            return self.kubectl.find("events", "--sort-by=.metadata.resourceVersion")
+        except Forbidden:
+            return []
+
+    def _last_words(self, pod: str, container: str) -> str:
+        try:
+            text = self.kubectl.run("logs", pod, f"--container={container}", f"--tail={_LAST_LINES}")
+        except KubectlError:
+            return ""
+        lines = ["".join(filter(str.isprintable, line))[:500] for line in text.splitlines()]
+        return "; its last words:" + "".join(f"\n  {line}" for line in lines) if lines else ""
+
+
+class LiveRun:
+    """Leaving it deletes all that it made, and waits until the pods are gone."""
+
+    def __init__(self, kubectl: Kubectl, name: str, interrupts: Interrupts, display: Display) -> None:
+        self._kubectl, self._interrupts, self._display = kubectl, interrupts, display
+        self._selector = f"--selector={RUN_LABEL}={name}"
+        self._made: dict[Kubectl, list[str]] = {}
+        self._jobs: list[Job] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._interrupts.put_off():
+            for job in self._jobs:
+                job.close()
+            for kubectl, names in self._made.items():
+                self._delete(kubectl, names)
+
+    def create_job(self, manifest: Object, owned: Sequence[Object] = ()) -> Job:
+        """What it owns goes when it goes, so even after a kill -9 here its time to live removes everything."""
+        kubectl = self._kubectl.within(manifest["metadata"].get("namespace"))
+        (created,) = self._create(kubectl, [manifest])
+        owner = {"apiVersion": "batch/v1", "kind": "Job", **{key: created["metadata"][key] for key in ("name", "uid")}}
+        self._create(kubectl, [each | {"metadata": {**each["metadata"], "ownerReferences": [owner]}} for each in owned])
+        self._jobs.append(Job(kubectl, created))
+        return self._jobs[-1]
+
+    def refresh(self) -> None:
+        for kubectl in dict.fromkeys(job.kubectl for job in self._jobs):
+            found = kubectl.find("jobs,pods", self._selector)
+            for job in (job for job in self._jobs if job.kubectl == kubectl):
+                job.object = next((each for each in found if each["metadata"]["name"] == job.name), None)
+                job.pods = [each for each in found if each["metadata"]["labels"].get("job-name") == job.name]
+                job.pods = [each for each in job.pods if each["kind"] == "Pod"]
+
+    def settle(self, jobs: Iterable[Job], is_ready: Callable[[Job], bool], timeout_s: float) -> dict[Job, str]:
+        """Waits until each is ready or will never be. Returns why, for those that will not."""
+        deadline_s, waiting, failed = time.monotonic() + timeout_s, list(jobs), {}
+        while waiting:
+            time.sleep(_POLL_S)
+            self.refresh()
+            for job in list(waiting):
+                if why := job.trouble():
+                    failed[job] = why
+                elif not is_ready(job):
+                    if time.monotonic() < deadline_s:
+                        continue
+                    late = f"Job {job.name} was not ready in {timeout_s:.0f} s ({job.why_late()})"
+                    failed[job] = f"{late}; if it only needs longer, raise --start-timeout"
+                waiting.remove(job)
+        return failed
+
+    def wait(self, jobs: Iterable[Job], is_ready: Callable[[Job], bool], timeout_s: float) -> None:
+        for job in jobs:
+            for why in self.settle([job], is_ready, timeout_s).values():
+                raise HarnessError(why)
+
+    def _create(self, kubectl: Kubectl, objects: list[Object]) -> list[Object]:
+        if not objects:
+            return []
+        names = self._made.setdefault(kubectl, [])
+        names += [f"{each['kind'].lower()}/{each['metadata']['name']}" for each in objects]
+        with self._interrupts.put_off():  # a request that is cut off can still arrive, after the clean-up
+            created = kubectl.create(objects)
+        self._interrupts.check()
+        return created
+
+    def _delete(self, kubectl: Kubectl, names: list[str]) -> None:
+        self._display.status("deleting what was made")
+        try:
+            with contextlib.suppress(NotFound):
+                kubectl.run_patiently("delete", *names, "--ignore-not-found", "--wait=false")
+            deadline_s = time.monotonic() + _GONE_WITHIN_S
+            while kubectl.find("pods", self._selector):
+                if time.monotonic() > deadline_s:
+                    raise KubectlError(f"its pods were still there after {_GONE_WITHIN_S} s")
+                time.sleep(_POLL_S)
+        except KubectlError as error:
+            scope = "".join(f" --{flag}={value}" for flag, value in vars(kubectl).items() if value)
+            self._display.say(
+                f"The clean-up did not finish: {error}. To finish it:\n"
+                f"  kubectl{scope} delete jobs,pods,configmaps,services,networkpolicies {self._selector}"
+            )

@@ -1,0 +1,72 @@
+"""A scenario's pod as the `dnsPolicy` and `dnsConfig` of a real one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from dnspath.kube.kubectl import Object
+from dnspath.resolver.kubelet import DnsSettings, compose, read_node_file, with_overrides
+from dnspath.scenario.pod import DnsConfig, Pod
+
+
+def own_dns(pod: Pod) -> Object:
+    """Its policy and configuration, before ndots, search and options are laid over them."""
+    return _fields(_ordinary_policy(pod), _own_config(pod))
+
+
+def load_dns(pod: Pod, nameservers: Sequence[str], given: str | None) -> Object:
+    """`given` is the resolv.conf that kubelet writes for `own_dns`, if a pod has reported it.
+
+    Kubelet can only append nameservers and search domains. Replacing either takes dnsPolicy None, and then the rest
+    of the file must be spelled out too.
+    """
+    usual = read_node_file(given or assumed_resolv_conf(pod))
+    wanted = read_node_file(with_overrides(usual.text, pod))
+    wanted.nameservers = list(nameservers) or wanted.nameservers
+    knows_nameservers = bool(given or nameservers or pod.dns_policy == "None")
+    if knows_nameservers and (wanted.nameservers, wanted.search) != (usual.nameservers, usual.search):
+        # Kubelet's own limits apply to the result, and are better met here than as a refusal by the API server.
+        config = DnsConfig(nameservers=tuple(wanted.nameservers), searches=tuple(wanted.search))
+        compose(Pod(dns_policy="None", dns_config=config), None, ())
+        return _fields("None", wanted)
+    return _fields(_ordinary_policy(pod), read_node_file(with_overrides(_own_config(pod).text, pod)))
+
+
+def without_what_kubelet_did(pod: Pod, dns: Object, given: str | None) -> Pod:
+    """Leaves the load to follow kubelet's file as it is, but for a search list that kubelet could only append."""
+    search = None if given or dns["dnsPolicy"] == "None" else pod.search
+    return pod.model_copy(update={"ndots": None, "options": (), "search": search})
+
+
+def assumed_resolv_conf(pod: Pod) -> str:
+    """Lacks what only a node knows: its own search domains, and the address of cluster DNS."""
+    settings = compose(pod, "", ["192.0.2.1"])
+    settings.nameservers = list(pod.dns_config.nameservers) if pod.dns_policy == "None" else []
+    return settings.text
+
+
+def cluster_domain(given: str) -> str | None:
+    return next((each.removeprefix("svc.") for each in read_node_file(given).search if each.startswith("svc.")), None)
+
+
+def _own_config(pod: Pod) -> DnsSettings:
+    config = pod.dns_config
+    return DnsSettings(list(config.nameservers), list(config.searches), list(config.options))
+
+
+def _ordinary_policy(pod: Pod) -> str:
+    """The policy that gives an ordinary pod the same file, since the load is never on its node's network."""
+    if pod.dns_policy == "ClusterFirstWithHostNet":
+        return "ClusterFirst"
+    return "Default" if pod.dns_policy == "ClusterFirst" and pod.host_network else pod.dns_policy
+
+
+def _fields(policy: str, settings: DnsSettings) -> Object:
+    config = {"nameservers": settings.nameservers, "searches": settings.search, "options": _options(settings.options)}
+    config = {key: values for key, values in config.items() if values}
+    return {"dnsPolicy": policy, **({"dnsConfig": config} if config else {})}
+
+
+def _options(options: Iterable[str]) -> list[Object]:
+    parts = (option.partition(":") for option in options)
+    return [{"name": name, **({"value": value} if value else {})} for name, _, value in parts]

@@ -1,0 +1,91 @@
+"""One run as plain manifests, for people who review and apply them by themselves."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import yaml
+
+from dnspath.errors import InputError
+from dnspath.kube.access import connect
+from dnspath.kube.discovery import ClusterDns, find_cluster_dns
+from dnspath.kube.inpod import RESULTS
+from dnspath.kube.jobs import RUN_LABEL, JobMaker
+from dnspath.kube.kubectl import Object
+from dnspath.kube.load_jobs import Load, load_objects
+from dnspath.kube.node_jobs import observer_job
+from dnspath.kube.paths import AS_IS, find_paths
+from dnspath.kube.request import Request
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Kubernetes reads more words as numbers and booleans than PyYAML does, such as 1e3 and y."""
+        is_plain = re.match(r"[A-Za-z/].|-+[a-z]", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def render(request: Request, limits: Mapping[str, str], say: Callable[[str], None]) -> str:
+    """Asks the cluster only for what the flags need of it. `limits` are the gate's, as environment variables."""
+    (variant,) = request.variants or (AS_IS,)
+    dns = ClusterDns("")
+    if request.like or request.observe or variant != AS_IS:
+        kubectl = connect(request.kubectl).kubectl
+        request, notes = request.made_like(kubectl)
+        for note in notes:
+            say(f"Note: {note}")
+        request = replace(request, settings=replace(request.settings, namespace=kubectl.namespace))
+        dns = find_cluster_dns(kubectl, request.dns_service)
+    if request.settings.namespace:
+        request = request.with_pod({"namespace": request.settings.namespace})
+    (path, spec), *later = request.runs(find_paths([variant], dns, request.nameservers))
+    if later:
+        say(f"Note: this is the first of {len(later) + 1} runs, which would disturb each other; `kube run` makes all")
+    nodes = request.settings.nodes
+    if (path.cache_to or request.observe) and not nodes:
+        needs = f"--variant {variant}" if path.cache_to else "--observe"
+        raise InputError(f"{needs} puts a pod on each of the load's nodes; name them with --node, or give --like")
+    load = replace(request.load(path, spec, None), limits=limits)
+    if load.dns["dnsPolicy"] == "None" and spec.pod.dns_policy != "None" and spec.pod.search is None:
+        say(
+            "Note: naming a nameserver takes dnsPolicy None, so the search list is spelled out, for namespace "
+            f"{spec.pod.namespace} and without the nodes' own domains; --search replaces it"
+        )
+    # The same command gives the same names, so that its output can also be piped to `kubectl delete`.
+    name = f"dnspath-{hashlib.sha256(repr((request, load, path)).encode()).hexdigest()[:6]}"
+    maker = JobMaker(name, request.settings)
+    observed = dict.fromkeys([*nodes, *(replica.node for replica in dns.replicas)]) if request.observe else {}
+    objects = [
+        *request.cache_jobs(maker, path, nodes, load),
+        *(_observer(maker, number, node, load) for number, node in enumerate(observed, 1)),
+        *load_objects(maker, load),
+    ]
+    return _instructions(name, request.settings.namespace) + as_yaml(objects)
+
+
+def as_yaml(objects: Sequence[Object]) -> str:
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, explicit_start=True, width=1000)
+
+
+def _observer(maker: JobMaker, number: int, node: str, load: Load) -> Object:
+    command = ["dnspath", "observe", f"--duration={load.outlasted_s:.0f}", f"--out={RESULTS}"]
+    return observer_job(maker, number, node, command, capture=True, lasts_s=load.lasts_s)
+
+
+def _instructions(name: str, namespace: str | None) -> str:
+    kubectl = f"kubectl --namespace {namespace}" if namespace else "kubectl"
+    return (
+        f"# Start:    kubectl create -f THIS_FILE\n"
+        f"# Watch:    {kubectl} get jobs -l {RUN_LABEL}={name}\n"
+        f"# Summary:  {kubectl} logs --follow job/{name}-load\n"
+        f"# Remove:   kubectl delete -f THIS_FILE\n"
+    )

@@ -1,0 +1,168 @@
+"""`dnspath kube run`: a series of runs in a cluster."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from dnspath.conclude import conclude
+from dnspath.engine.guards import projection
+from dnspath.engine.target import find_target
+from dnspath.errors import HarnessError
+from dnspath.kube import access, pod_dns
+from dnspath.kube.discovery import ClusterDns, configured_proxy_mode, find_cluster_dns
+from dnspath.kube.interrupts import Interrupts
+from dnspath.kube.jobs import JobMaker
+from dnspath.kube.live import Display, LiveRun
+from dnspath.kube.load_jobs import spec_text
+from dnspath.kube.one_run import CacheRefused, CoolDown, OneRun, Surroundings
+from dnspath.kube.paths import AS_IS, DnsPath, find_paths
+from dnspath.kube.request import Request
+from dnspath.kube.survey import survey
+from dnspath.results.folder import results_dir
+from dnspath.results.stored import StoredRun
+from dnspath.scenario.model import RunSpec
+
+# A UDP entry lives 30 s, or 120 s if its socket retried; a closed TCP connection's lives 120 s.
+_USUAL_COOL_DOWN_S, _LONGEST_COOL_DOWN_S = 31, 125
+
+
+class Runner:
+    """`runs` holds those that were made, also after an error or an interrupt."""
+
+    def __init__(self, request: Request, display: Display, *, out: Path | None, cool_down_s: float | None) -> None:
+        self.runs: list[StoredRun] = []
+        self.folder: Path | None = None
+        self._request, self._display, self._out = request, display, out
+        self._waits_s = (_USUAL_COOL_DOWN_S, _LONGEST_COOL_DOWN_S) if cool_down_s is None else (cool_down_s,) * 2
+        self._name = f"dnspath-{secrets.token_hex(3)}"
+        self._interrupts = Interrupts()
+        self._cool_down = CoolDown()
+
+    def run(self) -> None:
+        with self._interrupts:
+            runs = self._plan()
+            self._make(runs)
+
+    def _plan(self) -> list[tuple[DnsPath, RunSpec]]:
+        """Everything that can be refused without sending a lookup is refused here."""
+        request, say = self._request, self._display.say
+        self._display.status("asking the cluster")
+        connection = access.connect(request.kubectl)
+        self._kubectl = kubectl = connection.kubectl
+        say(f"Cluster: {connection}")
+        self._check_rights()
+        request, notes = request.made_like(kubectl)
+        request = replace(request, settings=replace(request.settings, namespace=kubectl.namespace))
+        request = request.with_pod({"namespace": kubectl.namespace})
+        dns = find_cluster_dns(kubectl, request.dns_service)
+        if dns.unreadable:
+            notes.append(dns.unreadable)
+        paths = find_paths(request.variants or _usual_variants(request, dns), dns, request.nameservers)
+        runs = request.runs(paths)
+        for path, spec in runs[: len(runs) // request.scenario.repeat]:
+            spec_text(request.load(path, spec, None).spec)
+        for line in [*(f"Note: {note}" for note in notes), *_announcement(request, paths, runs)]:
+            say(line)
+        if self._out:
+            results_dir(self._out, "")
+
+        self._display.status("trying the image")
+        with LiveRun(kubectl, self._name, self._interrupts, self._display) as live:
+            resolv_conf = survey(live, JobMaker(self._name, request.settings), request.scenario.pod)
+        self._interrupts.check()
+        if domain := pod_dns.cluster_domain(resolv_conf):
+            request = request.with_pod({"cluster_domain": domain})
+        runs = request.runs(paths)
+        projections: dict[str, str] = {}
+        for path, spec in runs[: len(runs) // request.scenario.repeat]:
+            nameservers = (path.cache_to,) if path.cache_to else path.nameservers
+            projections.setdefault(repr(spec.cell), projection(spec, find_target(spec, resolv_conf, nameservers)))
+        for line in projections.values():
+            say(line)
+        cluster = {"context": kubectl.context, "namespace": kubectl.namespace, "version": connection.version}
+        cluster["proxy_mode"] = configured_proxy_mode(kubectl)
+        self._around = Surroundings(request, dns, resolv_conf, cluster, self._interrupts, self._display)
+        return runs
+
+    def _check_rights(self) -> None:
+        several = self._request.scenario.load.workers > 1
+        made = ["configmaps", *(["services", "networkpolicies.networking.k8s.io"] if several else [])]
+        access.require(self._kubectl, [*access.JOB_RIGHTS, *access.rights_to_make(*made)])
+        if namespace := self._request.settings.privileged_namespace:
+            access.require(self._kubectl.within(namespace), access.JOB_RIGHTS)
+
+    def _make(self, runs: Sequence[tuple[DnsPath, RunSpec]]) -> None:
+        refused: dict[str, CacheRefused] = {}
+        for number, (path, spec) in enumerate(runs, 1):
+            if path.name in refused:
+                continue
+            cell = (f"{key}={value}" for key, value in spec.cell.items())
+            self._display.begin(" ".join([f"[{number}/{len(runs)}]", spec.variant, *cell]))
+            try:
+                run = self._make_one(f"{self._name}-{number}", path, spec)
+            except CacheRefused as error:
+                refused[path.name] = error
+                self._display.say(f"Leaving out the variant {path.name}: {error}. {_mend(str(error))}".strip())
+                continue
+            if run.manifest.get("stopped") and number < len(runs):
+                self._display.say(f"Stopped with {len(runs) - number} of {len(runs)} runs not made.")
+                break
+        if refused and self._request.variants:
+            raise HarnessError(f"the variant {', '.join(refused)} could not be run")
+
+    def _make_one(self, name: str, path: DnsPath, spec: RunSpec) -> StoredRun:
+        around = self._around
+        load = around.request.load(path, spec, around.resolv_conf)
+        with LiveRun(self._kubectl, name, self._interrupts, self._display) as live:
+            one = OneRun(around, live, JobMaker(name, around.request.settings), path, load)
+            one.prepare(self._cool_down)
+            for node, why in one.observers.missing.items() if not self.runs else ():
+                self._display.say(f"Going on without an observer on {node}: {why}. {_mend(why)}".strip())
+            self.folder = self.folder or results_dir(self._out, spec.scenario)
+            run_dir = one.measure(self.folder)
+        with self._interrupts.put_off(1):
+            self._display.status("joining the results")
+            self.runs.append(conclude(run_dir))
+        self._display.end(self.runs[-1])
+        self._interrupts.check()
+        if one.failure:
+            raise HarnessError(one.failure)
+        addresses = [address for sender in one.pods.senders for address in sender.addresses]
+        self._cool_down = CoolDown(addresses, *(one.ended_s + wait_s for wait_s in self._waits_s))
+        # Later runs keep to the first one's nodes, or they would compare nodes as well as paths.
+        settings = replace(around.request.settings, nodes=tuple(one.pods.nodes))
+        if len(self.runs) == 1:
+            self._around = replace(around, request=replace(around.request, settings=settings))
+        return self.runs[-1]
+
+
+def _usual_variants(request: Request, dns: ClusterDns) -> list[str]:
+    if dns.address is None or request.nameservers:
+        return [AS_IS]
+    can_launch = not any("system" in spec.pod.profiles for spec in request.scenario.run_specs(["-"]))
+    cache = ["nodelocal"] if dns.node_cache_addresses else ["cache"] if can_launch else []
+    return [AS_IS if request.has_own_dns else "service", *cache]
+
+
+def _announcement(request: Request, paths: Sequence[DnsPath], runs: Sequence[tuple[DnsPath, RunSpec]]) -> list[str]:
+    load = request.scenario.load
+    rates = dict.fromkeys("unlimited" if spec.load.rate == "max" else f"{spec.load.rate:,g}" for _, spec in runs)
+    lines = [
+        f"Load: {' or '.join(rates)} lookups/s for {load.warmup_s + load.duration_s:g} s, "
+        f"from {_count(load.workers, 'pod')}, in {_count(len(runs), 'run')}:",
+        *(f"  {path.name}: {path.description}" for path in paths),
+    ]
+    if request.observe:
+        lines.append("A hostNetwork pod observes each node of the load and of cluster DNS.")
+    return lines
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _mend(refusal: str) -> str:
+    return "--privileged-namespace names a namespace that allows such pods." if "PodSecurity" in refusal else ""
