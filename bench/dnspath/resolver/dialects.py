@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from dnspath.resolver.config import MAX_NAMESERVERS, ResolverConfig, parse_address, parse_c_address
 
@@ -104,14 +104,22 @@ def read_glibc(text: str, hostname: str, environ: Mapping[str, str]) -> Resolver
     return _finish(servers, ("127.0.0.1",), search, numbers, flags)
 
 
+def _musl_lines(text: str) -> Iterator[str]:
+    lines = iter(re.findall(r"[^\n]*\n|[^\n]+", text))
+    for line in lines:
+        if len(line.removesuffix("\n")) > MUSL_LINE_LIMIT:
+            continue
+        if "\0" in line and line.endswith("\n"):
+            next(lines, None)  # a NUL hides the newline, so musl skips on to the next one
+        else:
+            yield line.partition("\0")[0]
+
+
 def read_musl(text: str, hostname: str, environ: Mapping[str, str]) -> ResolverConfig:
     servers: list[str | None] = []
     search: list[str] = []
     numbers = dict(DEFAULTS)
-    for line in re.findall(r"[^\n]*\n|[^\n]+", text):
-        match = _MUSL_LINE.match(line.partition("\0")[0])
-        if not match or len(line.removesuffix("\n")) > MUSL_LINE_LIMIT:
-            continue
+    for match in filter(None, map(_MUSL_LINE.match, _musl_lines(text))):
         words = _MUSL_WORD.findall(match[2])
         if match[1] == "nameserver":
             servers.extend(map(parse_c_address, words[:1]))

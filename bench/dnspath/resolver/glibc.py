@@ -62,6 +62,11 @@ class Glibc(Stub):
         sends_pairs_by_udp = self.config.flags.isdisjoint(("use-vc", "no-aaaa"))
         return sends_pairs_by_udp and bool(thread.fallback or configured_mode(self.config))
 
+    def step_cost(self) -> tuple[int, int]:
+        if "no-aaaa" in self.config.flags:
+            return 1, 1
+        return 2, 2 if "single-request-reopen" in self.config.flags and "use-vc" not in self.config.flags else 1
+
     def candidates(self, name: str) -> tuple[str, ...]:
         walk = self._walk(name)
         if not walk.is_host_name:

@@ -64,6 +64,9 @@ class Go(Stub):
         self._edns_size = _DATAGRAM_BYTES if "edns0" in config.flags else 0
         self._walk = lru_cache(maxsize=REMEMBERED_NAMES)(self._plan_walk)
 
+    def step_cost(self) -> tuple[int, int]:
+        return 2, 2
+
     def candidates(self, name: str) -> tuple[str, ...]:
         return tuple(text for text, wire in self._walk(name) if wire)
 
@@ -93,7 +96,7 @@ class Go(Stub):
                 for goroutine in goroutines:
                     verdicts.append((yield from goroutine))
             else:
-                verdicts = yield from _side_by_side(goroutines)
+                verdicts = yield from _side_by_side(goroutines[::-1])  # Go's scheduler runs the newest first
             if addresses := verdicts[0].addresses + (verdicts[1].addresses if len(verdicts) > 1 else ()):
                 return Result(Outcome.ANSWER, addresses)
             for verdict in verdicts:

@@ -126,6 +126,11 @@ def compose(pod: Pod, node_resolv_conf: str | None, cluster_dns: Sequence[str]) 
     return settings
 
 
+def review_node(node_resolv_conf: str) -> list[Remark]:
+    """What kubelet leaves out of this file for pods with dnsPolicy Default, as the DNS pods are."""
+    return compose(Pod(dns_policy="Default"), node_resolv_conf, ()).remarks
+
+
 def with_overrides(resolv_conf: str, pod: Pod) -> str:
     """Lays the pod's `ndots`, `search` and `options` over a file, and leaves its other lines as they are."""
     options = _merge_options(pod.options, [] if pod.ndots is None else [f"ndots:{pod.ndots}"])

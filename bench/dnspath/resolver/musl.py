@@ -120,6 +120,9 @@ class Musl(Stub):
         self.family_server = next((server for server in config.nameservers if ":" in server), config.nameservers[0])
         self._walk = lru_cache(maxsize=REMEMBERED_NAMES)(self._plan_walk)
 
+    def step_cost(self) -> tuple[int, int]:
+        return 2 * len(self.nameservers), len(set(self.nameservers))
+
     def candidates(self, name: str) -> tuple[str, ...]:
         return tuple(text.removesuffix(".") for text, _ in self._walk(name))
 

@@ -40,6 +40,10 @@ class Stub(ABC):
     def candidates(self, name: str) -> tuple[str, ...]:
         """The names that an address lookup asks, in order, while each is NXDOMAIN. They have no final dot."""
 
+    @abstractmethod
+    def step_cost(self) -> tuple[int, int]:
+        """The queries and the flows (a socket and a server) of asking one name for both families, when all is well."""
+
 
 def as_bytes_text(name: str) -> str:
     """The name with one character for each byte that an application would pass."""

@@ -1,0 +1,151 @@
+"""The findings that need only files. Nothing here sends a packet."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from dnspath.doctor.finding import Finding, Severity, error_if, listed
+from dnspath.doctor.patient import Patient, is_loopback
+from dnspath.resolver import kubelet
+from dnspath.resolver.config import Remark, parse_address
+from dnspath.resolver.review import quote
+
+_SYSTEMD_STUBS = ("127.0.0.53", "127.0.0.54")
+_SYSTEMD_FIX = (
+    "start kubelet with --resolv-conf=/run/systemd/resolve/resolv.conf (resolvConf in its configuration file), "
+    "then recreate the DNS pods"
+)
+_REAL_UPSTREAM_FIX = "point kubelet's --resolv-conf at a file that names the real upstream, then recreate the DNS pods"
+_ONLY_NOTES = ("ignored-option", "search-from-hostname", "environment")
+_OLD_SEARCH_LIMIT = 6
+_PROFILE_NAME = re.compile(r"\b(glibc|musl(-[\d.]+)?|go)\b")
+
+
+def _from_remark(remark: Remark, file: str | None, profiles: tuple[str, ...] = ()) -> Finding:
+    severity = Severity.NOTE if remark.code in _ONLY_NOTES else error_if(remark.breaks)
+    return Finding(remark.code, severity, remark.cause, remark.fix, file, remark.line, profiles)
+
+
+def _misreadings(patient: Patient) -> Iterator[Finding]:
+    """Each profile's remarks, with those that say the same made one."""
+    merged: dict[object, Finding] = {}
+    for profile, resolver in patient.resolvers.items():
+        for remark in resolver.config.remarks:
+            key = (remark.code, remark.line, remark.breaks, _PROFILE_NAME.sub("", remark.cause))
+            finding = merged.get(key) or _from_remark(remark, patient.source)
+            merged[key] = dataclasses.replace(finding, profiles=tuple(dict.fromkeys((*finding.profiles, profile))))
+    yield from merged.values()
+
+
+def _search_length(patient: Patient) -> Iterator[Finding]:
+    count, characters = len(patient.search), len(" ".join(patient.search))
+    if count > kubelet.MAX_SEARCH_DOMAINS or characters > kubelet.MAX_SEARCH_CHARACTERS:
+        limit = f"Kubernetes allows {kubelet.MAX_SEARCH_DOMAINS} and {kubelet.MAX_SEARCH_CHARACTERS}"
+    elif count > _OLD_SEARCH_LIMIT:
+        limit = f"each costs queries, and glibc before 2.26 and Kubernetes before 1.26 keep only {_OLD_SEARCH_LIMIT}"
+    else:
+        return
+    cause = f"there are {count} search domains, in {characters} characters; {limit}"
+    fix = "shorten the search list of the node, or the pod's dnsConfig.searches"
+    yield Finding("too-many-search-domains", Severity.WARNING, cause, fix, patient.source)
+
+
+def _pod_file(patient: Patient) -> Iterator[Finding]:
+    host_network = bool(patient.pod and patient.pod.host_network)
+    stubs = [server for server in patient.nameservers if server in _SYSTEMD_STUBS]
+    if stubs and not host_network and not (patient.node and stubs[0] in patient.node.addresses):
+        whose = (
+            "no pod can reach"
+            if patient.is_pod
+            else "works here, but kubelet would pass it on, and no pod can reach it"
+        )
+        cause = f"{stubs[0]} is systemd-resolved's stub on the node's loopback, which {whose}"
+        yield Finding("loopback-nameserver", error_if(patient.is_pod), cause, _SYSTEMD_FIX, patient.source)
+    if patient.pod or patient.cluster_domain or not patient.is_pod or not patient.node or not patient.nameservers:
+        return
+    if set(patient.nameservers) == set(patient.node.addresses):
+        cause = (
+            "the pod has the node's nameservers and no cluster search domain, so Service names fail; "
+            "that comes from dnsPolicy Default, or from hostNetwork with ClusterFirst"
+        )
+        fix = "if it needs Service names, set dnsPolicy: ClusterFirstWithHostNet"
+        yield Finding("host-network", Severity.WARNING, cause, fix, patient.source)
+    elif not set(patient.nameservers) & set(patient.cluster_dns):
+        yield from _stale(patient, patient.nameservers, patient.source, "if its dnsPolicy is Default, recreate the pod")
+
+
+def _node_file(patient: Patient) -> Iterator[Finding]:
+    if not (node := patient.node):
+        return
+    if loopback := [address for address in node.addresses if is_loopback(address)]:
+        cause = (
+            f"the node's nameserver {listed(loopback)} is a loopback address. Kubelet passes it to the DNS pods, "
+            "where it is the pod itself, so CoreDNS forwards to itself in a loop and external names fail"
+        )
+        fix = _SYSTEMD_FIX if loopback[0] in _SYSTEMD_STUBS else _REAL_UPSTREAM_FIX
+        # A Corefile with upstreams of its own escapes, but any other pod with dnsPolicy Default does not.
+        yield Finding("loopback-nameserver", error_if(loopback[0] in patient.upstreams), cause, fix, node.source)
+    if not node.settings.nameservers:
+        cause = "kubelet finds no nameserver in the node's file, so the DNS pods have no upstream"
+        follows = not patient.corefile or patient.corefile[1].follows_resolv_conf
+        yield Finding("no-nameserver", error_if(follows), cause, _REAL_UPSTREAM_FIX, node.source)
+    for word in node.settings.nameservers[:8]:
+        if parse_address(word) is None:
+            cause = f"kubelet passes on the nameserver {quote(word)}, which is not an IP address"
+            yield Finding("bad-nameserver", error_if(not node.addresses), cause, "correct it", node.source)
+    if node.text.startswith("\xef\xbb\xbf"):
+        cause = "kubelet skips the first line, which starts with a byte-order mark"
+        yield Finding("byte-order-mark", Severity.WARNING, cause, "save the file without one", node.source, 1)
+    if "#" in "".join(node.settings.search):
+        cause = "kubelet takes the comment on the search line for domains, and gives them to every pod"
+        yield Finding("trailing-comment", Severity.WARNING, cause, "move it to a line of its own", node.source)
+    if any(words[:1] == ["search"] and "." in words for words in map(str.split, node.text.split("\n"))):
+        cause = "the node has `search .`; kubelet 1.25.0 passes it on, and it breaks pods with musl up to 1.2.3"
+        yield Finding("search-root", Severity.NOTE, cause, "use kubelet 1.25.1 or later, which drops it", node.source)
+    for remark in kubelet.review_node(node.text):
+        if remark not in patient.kubelet_remarks:
+            yield _from_remark(remark, node.source)
+
+
+def _stale(patient: Patient, addresses: list[str], source: str, fix: str) -> Iterator[Finding]:
+    current = [address for address in patient.node.addresses if not is_loopback(address)] if patient.node else []
+    gone = [address for address in addresses if address not in current and not is_loopback(address)]
+    if current and gone:
+        cause = f"it names {listed(gone)}, which no longer matches the node's upstream, {listed(current)}"
+        yield Finding("stale-upstream", Severity.WARNING, cause, fix, source)
+
+
+def _forwarding(patient: Patient) -> Iterator[Finding]:
+    bound = patient.corefile[1].bound if patient.corefile else []
+    for address, source in patient.upstreams.items():
+        from_node = bool(patient.node and source == patient.node.source)
+        # A node-local cache binds its own addresses, and may rightly forward to the cluster's.
+        to_itself = address in bound if bound else is_loopback(address) and not from_node
+        if to_itself or (address in patient.cluster_addresses and (from_node or not bound)):
+            whom = "itself" if to_itself else "the cluster's own DNS address"
+            cause = (
+                f"the DNS server forwards to {address}, which is {whom}, so every external name goes round in a loop"
+            )
+            in_corefile = patient.corefile and source == patient.corefile[0]
+            fix = "forward to the real upstream" if in_corefile else _REAL_UPSTREAM_FIX
+            if patient.dns_pod and source == patient.dns_pod.source:
+                fix = _SYSTEMD_FIX if address in _SYSTEMD_STUBS else f"give the DNS pods dnsPolicy: Default, and {fix}"
+            yield Finding("forwarding-loop", Severity.ERROR, cause, fix, source)
+
+    def outside(addresses: list[str]) -> list[str]:
+        return [address for address in addresses if address not in (*patient.cluster_addresses, *bound)]
+
+    if patient.dns_pod:
+        fix = "recreate the DNS pods (kubectl -n kube-system rollout restart deployment coredns); they keep their copy"
+        yield from _stale(patient, outside(patient.dns_pod.addresses), patient.dns_pod.source, fix)
+    if patient.corefile:
+        fix = "update the address, or write `forward . /etc/resolv.conf` to follow the node"
+        yield from _stale(patient, outside(patient.corefile[1].addresses), patient.corefile[0], fix)
+
+
+def check_files(patient: Patient) -> Iterator[Finding]:
+    yield from (_from_remark(remark, None) for remark in patient.kubelet_remarks)
+    for check in (_misreadings, _search_length, _pod_file, _node_file, _forwarding):
+        yield from check(patient)

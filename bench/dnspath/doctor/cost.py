@@ -1,0 +1,100 @@
+"""What a lookup costs under this resolv.conf: queries for the servers, and entries in the node's conntrack table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dnspath.doctor.finding import Finding, Severity, counted
+from dnspath.doctor.patient import Patient
+from dnspath.observe.table import conntrack_fill, read_fill
+from dnspath.resolver.stub import Stub
+from dnspath.units import format_share
+
+EXAMPLE_NAME = "api.example.com"
+_KUBE_PROXY_FLOOR = 131_072
+_UDP_TIMEOUT_S = 30
+_TCP_TIME_WAIT_S = 120
+_UDP_TIMEOUT_SETTING = Path("/proc/sys/net/netfilter/nf_conntrack_udp_timeout")
+_NEARLY_FULL = 0.8
+
+
+class Cost(NamedTuple):
+    """Of one healthy lookup for both families, of a name that exists only as it is written."""
+
+    names: int
+    queries: int
+    flows: int
+
+
+def cost_of(resolver: Stub, name: str) -> Cost:
+    walk = resolver.candidates(name)
+    bare = name.removesuffix(".")
+    names = walk.index(bare) + 1 if bare in walk else len(walk)
+    queries, flows = resolver.step_cost()
+    return Cost(names, names * queries, names * flows)
+
+
+def amplification(patient: Patient, name: str) -> Iterator[Finding]:
+    profiles_by_cost = defaultdict(list)
+    for profile, resolver in patient.resolvers.items():
+        cost = cost_of(resolver, name)
+        profiles_by_cost[cost.names, cost.queries, resolver.config.ndots].append(profile)
+    for (names, queries, ndots), profiles in profiles_by_cost.items():
+        if names > 1:
+            cause = (
+                f"with ndots:{ndots}, {name} is tried in {counted(names - 1, 'search domain')} first: "
+                f"{queries} queries where {queries // names} would do, and any of them can be lost"
+            )
+            lower = max(min(name.count("."), 2), 1)
+            fix = f"write external names with a final dot ({name}.)"
+            if lower < ndots and "." in name:
+                fix += (
+                    f", or set ndots:{lower} in the pod's dnsConfig; "
+                    f"musl then no longer searches for names with {counted(lower, 'dot')} or more"
+                )
+            yield Finding("ndots-amplification", Severity.NOTE, cause, fix, patient.source, profiles=tuple(profiles))
+
+
+class Table(NamedTuple):
+    limit: int
+    limit_source: str
+    in_use: int | None
+    udp_timeout_s: int
+
+
+def read_table(given_limit: int | None) -> Table:
+    """A given limit describes another machine, so nothing is read from this one."""
+    if given_limit:
+        return Table(given_limit, "as given", None, _UDP_TIMEOUT_S)
+    if fill := conntrack_fill():
+        return Table(fill[1], "this machine's", fill[0], int(_UDP_TIMEOUT_SETTING.read_text()))
+    if (fill := read_fill()) and fill[1]:
+        return Table(fill[1], "this machine's", None, _UDP_TIMEOUT_S)
+    return Table(_KUBE_PROXY_FLOOR, "assumed, as kube-proxy's least; give --conntrack-max", None, _UDP_TIMEOUT_S)
+
+
+def headroom(patient: Patient, name: str, rate: float, table: Table) -> Iterator[Finding]:
+    profiles_by_cost = defaultdict(list)
+    for profile, resolver in patient.resolvers.items():
+        life_s = _TCP_TIME_WAIT_S if "use-vc" in resolver.config.flags else table.udp_timeout_s
+        if flows := cost_of(resolver, name).flows:
+            profiles_by_cost[flows, life_s].append(profile)
+    for (flows, life_s), profiles in profiles_by_cost.items():
+        entries, free = round(rate * flows * life_s), max(table.limit - (table.in_use or 0), 0)
+        share = (entries + (table.in_use or 0)) / table.limit
+        others = "other traffic is not counted" if table.in_use is None else f"{table.in_use:,} are in use now"
+        cause = (
+            f"{rate:,.10g} lookups a second of {name} hold {entries:,} conntrack entries "
+            f"({counted(flows, 'flow')} each, for {life_s} s), which takes the table to {format_share(share)} "
+            f"of {table.limit:,} ({table.limit_source}; {others}). "
+            f"It is full at {free // (flows * life_s):,} lookups a second on one node"
+        )
+        severity = Severity.ERROR if share >= 1 else Severity.WARNING if share >= _NEARLY_FULL else Severity.NOTE
+        fix = (
+            "run NodeLocal DNSCache, which skips conntrack; use final dots or a lower ndots; or raise nf_conntrack_max"
+        )
+        fix = "none needed at this rate" if severity == Severity.NOTE else fix
+        yield Finding("conntrack-headroom", severity, cause, fix, profiles=tuple(profiles))

@@ -1,0 +1,188 @@
+"""One lookup, told query by query."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dnspath.doctor.finding import counted, listed
+from dnspath.doctor.report import paragraph, printable
+from dnspath.engine.trace import Query, Trace
+from dnspath.resolver.machine import Outcome, Result, ThreadState
+from dnspath.resolver.stub import Stub
+from dnspath.scenario.workload import types_text
+from dnspath.units import format_ms
+
+_SHOWN_ADDRESSES = 12
+_MEANINGS = {
+    Outcome.NXDOMAIN: "no such name (NXDOMAIN)",
+    Outcome.NODATA: "the name has no such record (NODATA)",
+    Outcome.TIMEOUT: "timed out",
+    Outcome.SERVFAIL: "the server failed (SERVFAIL)",
+    Outcome.REFUSED: "the server refused (REFUSED)",
+    Outcome.UNREACHABLE: "the server is unreachable",
+    Outcome.ERROR: "no usable reply",
+}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """With the `system` profile the trace has no queries, since the library does not show them."""
+
+    name: str
+    types: tuple[int, ...]
+    profile: str
+    source: str
+    resolver: Stub
+    thread: ThreadState
+    result: Result
+    trace: Trace
+
+    @property
+    def _is_traced(self) -> bool:
+        return self.profile != "system"
+
+    @property
+    def _queries(self) -> list[Query]:
+        return self.trace.queries
+
+    def _cost(self) -> dict[str, int | None]:
+        counts = {
+            "queries": len(self._queries),
+            "retransmits": sum(query.retransmit for query in self._queries),
+            "sockets": len({query.socket for query in self._queries}),
+            "timeouts": self.trace.timeouts,
+        }
+        return {key: count if self._is_traced else None for key, count in counts.items()}
+
+    def _at_ms(self, query: Query) -> float:
+        return (query.sent_us - self._queries[0].sent_us) / 1000
+
+    def as_json(self) -> dict[str, Any]:
+        config = self.resolver.config
+        queries = [
+            {"at_ms": self._at_ms(query), "wait_ms": None if query.wait_us is None else query.wait_us / 1000}
+            | {key: value for key, value in query._asdict().items() if not key.endswith("_us")}
+            for query in self._queries
+        ]
+        return {
+            "name": self.name,
+            "types": types_text(self.types),
+            "profile": self.profile,
+            "outcome": self.result.outcome.value,
+            "addresses": self.result.addresses,
+            "latency_ms": self.trace.latency_us / 1000,
+            "cost": self._cost(),
+            "queries": queries if self._is_traced else None,
+            "config": {key: getattr(config, key) for key in ("nameservers", "search", "ndots", "timeout_s", "attempts")}
+            | {"options": sorted(config.flags)},
+            "notes": list(self._notes()),
+            "warnings": config.warnings,
+        }
+
+    def as_text(self) -> str:
+        closing = [paragraph(self._result_text(), "Result: "), paragraph(self._cost_text(), "Cost:   ")]
+        notes = [paragraph(note, "- ") for note in self._notes()]
+        blocks = (self._heading(), self._table(), closing, notes)
+        return printable("\n\n".join("\n".join(lines) for lines in blocks if lines))
+
+    def _heading(self) -> list[str]:
+        config = self.resolver.config
+        options = [f"ndots:{config.ndots}", f"timeout:{config.timeout_s}", f"attempts:{config.attempts}"]
+        who = self.profile if self._is_traced else "this machine's getaddrinfo"
+        return [
+            f"{self.name} ({types_text(self.types)}), as {who} looks it up with {self.source}",
+            f"  nameservers  {' '.join(config.nameservers)}",
+            paragraph(" ".join(map(printable, config.search)) or "none", "  search       "),
+            f"  options      {' '.join([*options, *sorted(config.flags)])}",
+        ]
+
+    def _table(self) -> list[str]:
+        if not self._queries:
+            return []
+        rows = [("at", "socket", "server", "type", "name", "reply", "wait", "")]
+        for query in self._queries:
+            sent = (format_ms(self._at_ms(query)), f"{query.socket} {query.transport}", query.server, query.qtype)
+            wait = "" if query.wait_us is None else format_ms(query.wait_us / 1000)
+            rows.append((*sent, query.qname, query.reply or "no reply", wait, "retransmit" * query.retransmit))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return [
+            "  ".join(
+                f"{cell:{side}{width}}" for cell, side, width in zip(row, "><<<<<><", widths, strict=True)
+            ).rstrip()
+            for row in rows
+        ]
+
+    def _found_as(self) -> str | None:
+        answered = [query.qname for query in self._queries if query.reply in ("ANSWER", "TRUNCATED")]
+        return answered[-1] if answered and self.result.outcome == Outcome.ANSWER else None
+
+    def _result_text(self) -> str:
+        if self.result.outcome != Outcome.ANSWER:
+            nothing_sent = self._is_traced and not self._queries and self.result.outcome == Outcome.ERROR
+            return f"failed: {'nothing was sent' if nothing_sent else _MEANINGS[self.result.outcome]}"
+        addresses = self.result.addresses
+        more = f" and {len(addresses) - _SHOWN_ADDRESSES} more" * (len(addresses) > _SHOWN_ADDRESSES)
+        found_as = self._found_as()
+        where = f", found as {found_as}" if found_as and found_as != self.name.removesuffix(".") else ""
+        return (" ".join(addresses[:_SHOWN_ADDRESSES]) or f"{types_text(self.types)} records") + more + where
+
+    def _cost_text(self) -> str:
+        took = format_ms(self.trace.latency_us / 1000)
+        if not self._is_traced:
+            return f"{took}; the system profile cannot show its queries"
+        cost = {key: count or 0 for key, count in self._cost().items()}
+        trouble = [counted(cost[key], key[:-1]) for key in ("retransmits", "timeouts") if cost[key]]
+        spent = f"{took}, {counted(cost['queries'], 'query', 'queries')} on {counted(cost['sockets'], 'socket')}"
+        return f"{spent}, with {listed(trouble)}" if trouble else spent
+
+    def _notes(self) -> Iterator[str]:
+        if self._queries:
+            yield from self._search_notes()
+            yield from self._trouble_notes()
+        elif self._is_traced and self.result.outcome == Outcome.ERROR and not self.resolver.candidates(self.name):
+            yield f"{self.profile} does not take this for a host name, and asks nobody about it."
+        elif self._is_traced and self.result.outcome == Outcome.UNREACHABLE:
+            yield "No query left this machine: there is no route to the nameserver, or a local rule forbids it."
+
+    def _search_notes(self) -> Iterator[str]:
+        bare, ndots = self.name.removesuffix("."), self.resolver.config.ndots
+        detour = [query for query in self._queries if query.qname != bare]
+        if detour and self._found_as() == bare:
+            yield (
+                f"The name has {counted(bare.count('.'), 'dot')} and ndots is {ndots}, so the search list came first "
+                f"and took {len(detour)} of the {len(self._queries)} queries. A final dot ({bare}.) skips it."
+            )
+        if self.result.outcome == Outcome.ANSWER:
+            return
+        asked = {query.qname for query in self._queries}
+        walk = self.resolver.candidates(self.name)
+        if walk and walk[-1] not in asked and "(malformed)" not in asked and detour:
+            yield f"{self.profile} ended its search at {self._queries[-1].qname}, and never asked about {walk[-1]}."
+        elif not detour and self.name == bare and self.resolver.config.search and len(walk) == 1:
+            yield f"musl does not use the search list for a name with ndots ({ndots}) dots or more."
+
+    def _trouble_notes(self) -> Iterator[str]:
+        replies = {query.reply for query in self._queries}
+        if self.trace.timeouts and None in replies:
+            lost = sum(query.reply is None for query in self._queries)
+            yield f"{counted(lost, 'query', 'queries')} got no reply, and {self.profile} waited for its timeout."
+        elif self.trace.timeouts:
+            yield f"Every query got a reply, but {self.profile} could not use them all, and waited for its timeout."
+        if self.trace.timeouts and self.result.outcome in (Outcome.NXDOMAIN, Outcome.NODATA):
+            yield "The application is told that there is no such name, and hears nothing of the timeout."
+        if self.thread.fallback:
+            yield "After half an answer glibc sends A and AAAA one after the other, for as long as the thread lives."
+        if "TRUNCATED" in replies:
+            sequel = (
+                "musl before 1.2.4 has no TCP, and uses what fitted" if self.profile == "musl-1.2.3" else "TCP was next"
+            )
+            yield f"A reply was too large for UDP; {sequel}."
+        if any(query.qname == "(malformed)" for query in self._queries):
+            yield "`.` in the search list makes this musl send a malformed query."
+        answered = [
+            (query.qname, query.qtype) for query in self._queries if query.reply == "ANSWER" and not query.retransmit
+        ]
+        if self.profile == "glibc" and len(answered) > len(set(answered)):
+            yield "The addresses did not fit getaddrinfo's buffer, so glibc doubled it and searched again."

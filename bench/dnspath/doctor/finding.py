@@ -1,0 +1,38 @@
+"""One thing that is wrong, with its fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Severity(StrEnum):
+    ERROR = "error"  # breaks lookups
+    WARNING = "warning"  # slows them, or will break them when something else changes
+    NOTE = "note"
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    cause: str
+    fix: str
+    file: str | None = None
+    line: int | None = None
+    profiles: tuple[str, ...] = ()  # the resolvers that it affects; empty when it is not up to the resolver
+    commands: tuple[str, ...] = ()
+
+
+def error_if(breaks: bool) -> Severity:
+    return Severity.ERROR if breaks else Severity.WARNING
+
+
+def listed(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"

@@ -1,0 +1,89 @@
+"""A pod's DNS settings, from a Kubernetes manifest."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+
+from dnspath.errors import InputError
+from dnspath.scenario.fields import Address, DomainName
+from dnspath.scenario.pod import DnsConfig, DnsPolicy, Pod
+from dnspath.textfile import read_text
+
+_MAX_BYTES = 1024 * 1024
+_WAYS_TO_POD_SPEC = (("spec", "jobTemplate", "spec", "template", "spec"), ("spec", "template", "spec"), ("spec",))
+_WHAT = "a Pod, or a workload with a pod template, as `kubectl get pod NAME -o yaml` prints it"
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, coerce_numbers_to_str=True, extra="forbid")
+
+
+class _Option(_Part):
+    name: str
+    value: str | None = None
+
+
+class _DnsConfig(_Part):
+    nameservers: list[Address] | None = None
+    searches: list[DomainName] | None = None
+    options: list[_Option] | None = None
+
+
+class _PodSpec(_Part, extra="ignore"):
+    namespace: DomainName = "default"
+    dns_policy: DnsPolicy = "ClusterFirst"
+    host_network: bool = False
+    dns_config: _DnsConfig = _DnsConfig()
+
+
+def _follow(value: Any, keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _pod_spec(resource: Any) -> dict[str, Any] | None:
+    for keys in _WAYS_TO_POD_SPEC:
+        spec = _follow(resource, keys)
+        if isinstance(spec, dict) and not spec.keys().isdisjoint(
+            ("containers", "dnsPolicy", "dnsConfig", "hostNetwork")
+        ):
+            spec = {**spec, "namespace": _follow(resource, ("metadata", "namespace"))}
+            return {key: value for key, value in spec.items() if value is not None and value != ""}
+    return None
+
+
+def _resources(path: Path) -> list[Any]:
+    try:
+        documents = list(yaml.safe_load_all(read_text(path, what="a manifest", limit_bytes=_MAX_BYTES)))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise InputError(f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}") from None
+    lists = [items for document in documents if isinstance(items := _follow(document, ("items",)), list)]
+    return documents + [item for items in lists for item in items]
+
+
+def read_pod(path: Path) -> Pod:
+    specs = [spec for spec in map(_pod_spec, _resources(path)) if spec is not None]
+    if len(specs) != 1:
+        raise InputError(f"{path}: describes {len(specs) or 'no'} pods; give one: {_WHAT}")
+    try:
+        spec = _PodSpec.model_validate(specs[0])
+        extra = spec.dns_config
+        options = [f"{option.name}:{option.value}" if option.value else option.name for option in extra.options or ()]
+        config = {"nameservers": extra.nameservers or (), "searches": extra.searches or (), "options": options}
+        return Pod(
+            namespace=spec.namespace,
+            dns_policy=spec.dns_policy,
+            host_network=spec.host_network,
+            dns_config=DnsConfig.model_validate(config),
+        )
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise InputError(f"{path}: {'.'.join(map(str, detail['loc']))}: {detail['msg'][:200]}") from None

@@ -1,0 +1,163 @@
+"""What the doctor examines, gathered from files and flags."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from dnspath.doctor.corefile import Forwarding, read_corefile
+from dnspath.errors import InputError
+from dnspath.resolver import kubelet
+from dnspath.resolver.config import MAX_FILE_BYTES, MAX_NAMESERVERS, Remark, parse_address
+from dnspath.resolver.profiles import PROFILES, load_resolver
+from dnspath.resolver.stub import Stub
+from dnspath.scenario.pod import Pod
+from dnspath.textfile import read_bytes
+
+HOST_RESOLV_CONF = Path("/etc/resolv.conf")
+_USUAL_CLUSTER_DNS = "10.96.0.10"
+
+
+def read_resolv_conf(path: Path) -> bytes:
+    return read_bytes(path, what="a resolv.conf", limit_bytes=MAX_FILE_BYTES)
+
+
+def is_loopback(address: str) -> bool:
+    parsed = ipaddress.ip_address(address)
+    return parsed.is_loopback or parsed.is_unspecified
+
+
+def cluster_domain_of(search: Iterable[str]) -> str | None:
+    """The cluster's domain, if this is a search list that kubelet made for a cluster policy."""
+    for domain in search:
+        _, found, cluster = f".{domain.strip().lower()}".rpartition(".svc.")
+        if found and cluster.strip("."):
+            return cluster.strip(".")
+    return None
+
+
+class ServerFile(NamedTuple):
+    """A resolv.conf that is not the client's: the node's, or the DNS pod's."""
+
+    source: str
+    text: str
+    settings: kubelet.DnsSettings
+
+    @property
+    def addresses(self) -> list[str]:
+        return list(filter(None, map(parse_address, self.settings.nameservers[:MAX_NAMESERVERS])))
+
+
+def _read_server_file(path: Path) -> ServerFile:
+    data = read_resolv_conf(path)
+    if b"\0" in data:
+        raise InputError(f"{path}: holds NUL bytes, so it is binary or UTF-16; give the file as the node has it")
+    text = data.decode("latin-1")
+    return ServerFile(str(path), text, kubelet.read_node_file(text, str(path)))
+
+
+@dataclass(frozen=True)
+class Request:
+    """`pod` is None unless the user described the pod."""
+
+    resolv_conf: Path | None = None
+    node_resolv_conf: Path | None = None
+    dns_resolv_conf: Path | None = None
+    corefile: Path | None = None
+    pod: Pod | None = None
+    cluster_dns: Sequence[str] = ()
+    profiles: Sequence[str] = PROFILES
+
+
+@dataclass(frozen=True)
+class Patient:
+    source: str
+    resolv_conf: bytes
+    resolvers: dict[str, Stub]
+    is_pod: bool  # False for this machine's own file outside Kubernetes
+    assumed_address: bool  # composed with no --cluster-dns, so its first nameserver is a stand-in
+    pod: Pod | None
+    kubelet_remarks: Sequence[Remark]
+    node: ServerFile | None
+    dns_pod: ServerFile | None
+    corefile: tuple[str, Forwarding] | None
+    cluster_dns: Sequence[str]
+
+    @property
+    def nameservers(self) -> list[str]:
+        """Those that the file names, by any profile's reading."""
+        named = [resolver for resolver in self.resolvers.values() if not resolver.config.falls_back]
+        servers = list(dict.fromkeys(server for resolver in named for server in resolver.nameservers))
+        return [server for server in servers if not (self.assumed_address and server == _USUAL_CLUSTER_DNS)]
+
+    @property
+    def search(self) -> list[str]:
+        """The list as its author meant it, whatever a resolver makes of it."""
+        return list(_forgiving_reading(self.resolv_conf).config.search)
+
+    @property
+    def cluster_domain(self) -> str | None:
+        return cluster_domain_of(self.search)
+
+    @property
+    def cluster_addresses(self) -> list[str]:
+        """Where pods reach the cluster's DNS. Kubelet puts a pod's own nameservers after it."""
+        return list(self.cluster_dns) or (self.nameservers[:1] if self.cluster_domain else [])
+
+    @property
+    def upstreams(self) -> dict[str, str]:
+        """Whom the cluster's DNS server forwards to, and the file that says so."""
+        source, forwarding = self.corefile or ("", Forwarding(follows_resolv_conf=True))
+        upstreams = dict.fromkeys(forwarding.addresses, source)
+        if forwarding.follows_resolv_conf and (file := self.dns_pod or self.node):
+            upstreams |= dict.fromkeys(file.addresses, file.source)
+        return upstreams
+
+
+def _forgiving_reading(resolv_conf: bytes) -> Stub:
+    return load_resolver("go", resolv_conf.removeprefix(b"\xef\xbb\xbf"))
+
+
+def _stands_in_pod() -> bool:
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return True
+    return HOST_RESOLV_CONF.exists() and bool(
+        cluster_domain_of(_forgiving_reading(read_resolv_conf(HOST_RESOLV_CONF)).config.search)
+    )
+
+
+def gather(request: Request) -> Patient:
+    """The pod's file is the one named, or else composed if the pod is described, or else this machine's."""
+    in_pod = request.resolv_conf is None and _stands_in_pod()
+    described = bool(request.pod or request.cluster_dns)
+    composes = request.resolv_conf is None and (described or bool(request.node_resolv_conf and not in_pod))
+    node_path = request.node_resolv_conf or (HOST_RESOLV_CONF if composes and not in_pod else None)
+    node = _read_server_file(node_path) if node_path else None
+    settings = kubelet.compose(
+        request.pod or Pod(), node.text if node else "", request.cluster_dns or [_USUAL_CLUSTER_DNS]
+    )
+    if composes:
+        source, data = "the pod's resolv.conf", settings.text.encode("latin-1")
+    else:
+        path = request.resolv_conf or HOST_RESOLV_CONF
+        source, data = str(path), read_resolv_conf(path)
+    is_own = not composes and request.resolv_conf is None
+    hostname, environ = (socket.gethostname(), dict(os.environ)) if is_own else ("", {})
+    return Patient(
+        source=source,
+        resolv_conf=data,
+        resolvers={name: load_resolver(name, data, hostname=hostname, environ=environ) for name in request.profiles},
+        is_pod=in_pod or not is_own,
+        assumed_address=composes and not request.cluster_dns and _USUAL_CLUSTER_DNS in settings.nameservers[:1],
+        pod=request.pod,
+        kubelet_remarks=settings.remarks,
+        node=node,
+        dns_pod=_read_server_file(request.dns_resolv_conf) if request.dns_resolv_conf else None,
+        corefile=(str(request.corefile), read_corefile(request.corefile)) if request.corefile else None,
+        cluster_dns=request.cluster_dns,
+    )

@@ -1,0 +1,114 @@
+"""The examination as a whole, and its two forms: text and JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dnspath.doctor import cost
+from dnspath.doctor.checks import check_files
+from dnspath.doctor.finding import Finding, Severity, counted
+from dnspath.doctor.patient import Patient
+from dnspath.doctor.probes import Probe, is_cluster_name, run_probes
+from dnspath.doctor.symptoms import Symptoms
+
+_WIDTH = 100
+_SHOWN_LINES = 12
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a file or the wire must not steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def paragraph(text: str, lead: str = "") -> str:
+    indent = " " * len(lead)
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+@dataclass(frozen=True)
+class Report:
+    patient: Patient
+    findings: list[Finding]
+    probes: list[Probe] | None  # None without --probe
+    not_checked: list[str]
+
+    @property
+    def breaks_lookups(self) -> bool:
+        return any(finding.severity == Severity.ERROR for finding in self.findings)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "ok": not self.breaks_lookups,
+            "source": self.patient.source,
+            "resolv_conf": self.patient.resolv_conf.decode(errors="replace"),
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "probes": None if self.probes is None else [probe.model_dump() for probe in self.probes],
+            "not_checked": self.not_checked,
+        }
+
+    def as_text(self) -> str:
+        blocks = [self._file_text(), *map(_finding_text, self.findings), self._closing_text()]
+        return printable("\n\n".join(blocks))
+
+    def _file_text(self) -> str:
+        lines = self.patient.resolv_conf.decode(errors="replace").split("\n")
+        lines = [line if len(line) < 300 else line[:300] + "..." for line in lines if line.strip()[:1] not in "#;"]
+        more = ["..."] * (len(lines) > _SHOWN_LINES)
+        stand_in = " (its cluster DNS address is a stand-in; give --cluster-dns)" * self.patient.assumed_address
+        return "\n    ".join([f"Examined {self.patient.source}{stand_in}:", *lines[:_SHOWN_LINES], *more])
+
+    def _closing_text(self) -> str:
+        counts = [sum(finding.severity == severity for finding in self.findings) for severity in Severity]
+        tally = ", ".join(counted(count, severity) for count, severity in zip(counts, Severity, strict=True))
+        verdict = "Lookups will break" if self.breaks_lookups else "Nothing found that breaks lookups"
+        sent = "Nothing was sent" if self.probes is None else f"Made {counted(len(self.probes), 'probe')}"
+        lines = [f"{verdict}: {tally}. {sent}.", *(f"Not checked: {what}." for what in self.not_checked)]
+        return "\n".join(map(paragraph, lines))
+
+
+def _finding_text(finding: Finding) -> str:
+    place = f"  {finding.file}" * bool(finding.file) + f", line {finding.line}" * bool(finding.line)
+    affects = f"  ({', '.join(finding.profiles)})" * bool(finding.profiles)
+    return "\n".join(
+        [
+            f"{finding.severity.upper()}  {finding.code}{place}{affects}",
+            paragraph(f"{finding.cause}.", "  Cause: "),
+            paragraph(f"{finding.fix}{':' if finding.commands else '.'}", "  Fix:   "),
+            *(f"           {command}" for command in finding.commands),
+        ]
+    )
+
+
+def examine(
+    patient: Patient,
+    *,
+    names: Sequence[str] = (),
+    rate: float | None = None,
+    conntrack_max: int | None = None,
+    probe: bool = False,
+    from_node: Sequence[Probe] = (),
+    pod_cidr: str | None = None,
+) -> Report:
+    outside = next((name for name in names if not is_cluster_name(patient, name)), cost.EXAMPLE_NAME)
+    findings = [*check_files(patient), *cost.amplification(patient, outside)]
+    if rate:
+        findings += cost.headroom(patient, outside, rate, cost.read_table(conntrack_max))
+    probes = run_probes(patient, names, from_node) if probe else None
+    if probes:
+        findings += Symptoms(patient, probes, from_node, pod_cidr).findings()
+    findings.sort(key=lambda finding: list(Severity).index(finding.severity))
+    missing = {
+        "the node's file and the upstream (--node-resolv-conf)": patient.node,
+        "conntrack headroom (--rate)": rate,
+        "what the nameservers answer (--probe)": probe,
+        "the nameservers, since none is named that could be probed": not probe or patient.nameservers,
+    }
+    return Report(patient, findings, probes, [what for what, given in missing.items() if not given])

@@ -1,0 +1,171 @@
+"""The findings that need no probe."""
+
+import socket
+
+import pytest
+
+from dnspath.errors import InputError
+
+SEARCH = "search shop.svc.cluster.local svc.cluster.local cluster.local"
+POD = f"{SEARCH}\nnameserver 10.96.0.10\noptions ndots:5\n"
+NODE = "nameserver 10.0.0.2\nsearch corp.example\n"
+LONG_DOMAINS = " ".join(f"{letter * 60}.example" for letter in "abc")
+
+
+def corefile(forward, *lines):
+    block = "\n    ".join(
+        [*lines, "health {", "   lameduck 5s", "}", f"forward . {forward} {{", "max_concurrent 9", "}"]
+    )
+    return f"cluster.local:53 {{\n    forward . 10.96.0.10\n}}\n.:53 {{ # all else\n    {block}\n}}\n"
+
+
+def test_a_healthy_cluster_has_only_its_cost_noted_and_nothing_is_sent(doctor, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a socket was connected"))
+    seen = doctor("--rate", "100", resolv_conf=POD, node_resolv_conf=NODE, corefile=corefile("/etc/resolv.conf"))
+    assert (seen.troubles, seen.report["probes"]) == ({}, None)
+    assert "8 queries where 2 would do" in seen.findings["ndots-amplification"]["cause"]
+    assert "ndots-amplification" not in doctor(resolv_conf=POD.replace(":5", ":2")).findings
+
+
+def test_systemds_stub_on_the_node(doctor):
+    for files in ({"resolv_conf": POD}, {}):
+        seen = doctor(node_resolv_conf="nameserver 127.0.0.53\noptions edns0 trust-ad\nsearch .\n", **files)
+        assert seen.troubles == {"loopback-nameserver": "error"}
+        assert "--resolv-conf=/run/systemd/resolve/resolv.conf" in seen.findings["loopback-nameserver"]["fix"]
+        assert seen.findings["search-root"]["severity"] == "note"
+
+
+@pytest.mark.parametrize(
+    ("files", "troubles"),
+    [
+        ({"node_resolv_conf": "nameserver ::1\n"}, {"loopback-nameserver": "error"}),
+        (
+            {"node_resolv_conf": "nameserver 127.0.0.53\n", "corefile": corefile("10.0.0.2")},
+            {"loopback-nameserver": "warning"},
+        ),
+        ({"resolv_conf": "nameserver 127.0.0.53\n"}, {"loopback-nameserver": "error"}),
+        ({"node_resolv_conf": "nameserver 10.96.0.10\nnameserver 10.0.0.2\n"}, {"forwarding-loop": "error"}),
+        ({"node_resolv_conf": NODE, "dns_resolv_conf": POD}, {"forwarding-loop": "error"}),
+        ({"corefile": corefile("dns://10.96.0.10:53")}, {"forwarding-loop": "error"}),
+        ({"corefile": corefile("[::1]:53")}, {"forwarding-loop": "error"}),
+        ({"corefile": ". { forward . 127.0.0.1 }"}, {"forwarding-loop": "error"}),
+        (
+            {"corefile": "data:\n  Corefile: |\n    .:53 {\n      forward . 127.0.0.1\n    }\n"},
+            {"forwarding-loop": "error"},
+        ),
+        ({"corefile": corefile("127.0.0.1:5353")}, {}),
+        ({"corefile": corefile("10.96.0.10", "bind 169.254.20.10")}, {}),
+        ({"corefile": corefile("10.96.0.10", "bind 169.254.20.10 10.96.0.10")}, {"forwarding-loop": "error"}),
+        ({"node_resolv_conf": NODE, "dns_resolv_conf": NODE}, {}),
+        ({"node_resolv_conf": NODE, "dns_resolv_conf": "nameserver 10.0.0.9\n"}, {"stale-upstream": "warning"}),
+        ({"node_resolv_conf": NODE, "corefile": corefile("10.0.0.9")}, {"stale-upstream": "warning"}),
+        ({"node_resolv_conf": NODE, "resolv_conf": "nameserver 10.0.0.9\n"}, {"stale-upstream": "warning"}),
+        ({"node_resolv_conf": NODE, "resolv_conf": NODE}, {"host-network": "warning"}),
+        ({"node_resolv_conf": "search a\n"}, {"no-nameserver": "error"}),
+        (
+            {"node_resolv_conf": "".join(f"nameserver 10.0.0.{n}\n" for n in range(4))},
+            {"too-many-nameservers": "warning"},
+        ),
+        (
+            {"resolv_conf": POD + "".join(f"nameserver 10.0.0.{n}\n" for n in range(3))},
+            {"too-many-nameservers": "warning"},
+        ),
+        ({"resolv_conf": POD.replace(SEARCH, SEARCH + " a b c d")}, {"too-many-search-domains": "warning"}),
+        (
+            {"node_resolv_conf": NODE + f"search {' '.join(f'd{n}' for n in range(30))}"},
+            {"too-many-search-domains": "warning"},
+        ),
+        ({"resolv_conf": POD.replace(SEARCH, SEARCH + " # ours")}, {"trailing-comment": "warning"}),
+        ({"node_resolv_conf": NODE + "search a # ours\n"}, {"trailing-comment": "warning"}),
+    ],
+)
+def test_findings(doctor, files, troubles):
+    assert doctor(**{"resolv_conf": POD, **files}).troubles == troubles
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "profiles"),
+    [
+        (POD.replace("\n", "\r\n"), "crlf", ["glibc"]),
+        (POD.replace(SEARCH, f"{SEARCH} {LONG_DOMAINS}"), "musl-long-line", ["musl", "musl-1.2.3"]),
+        (POD.replace(SEARCH, f"{SEARCH} ."), "search-root", ["musl-1.2.3"]),
+    ],
+)
+def test_a_file_breaks_only_the_resolvers_that_misread_it(doctor, text, code, profiles):
+    seen = doctor(resolv_conf=text)
+    assert (seen.troubles[code], seen.findings[code]["profiles"]) == ("error", profiles)
+    assert doctor("--profile", "go", resolv_conf=text).troubles == {}
+
+
+def test_the_nodes_search_list_can_be_what_musl_drops(doctor):
+    assert doctor(node_resolv_conf=f"{NODE}search {LONG_DOMAINS}\n").troubles == {"musl-long-line": "error"}
+
+
+def test_host_network(doctor):
+    seen = doctor("--host-network", node_resolv_conf=NODE)
+    assert seen.troubles == {"host-network": "error"}
+    assert "ClusterFirstWithHostNet" in seen.findings["host-network"]["fix"]
+    assert doctor("--host-network", "--dns-policy", "clusterfirstwithhostnet", node_resolv_conf=NODE).troubles == {}
+
+
+@pytest.mark.parametrize(
+    ("profile", "rate", "entries", "severity"),
+    [("glibc", 500, "60,000", "note"), ("glibc", 1000, "120,000", "warning"), ("go", 1000, "240,000", "error")],
+)
+def test_conntrack_headroom(doctor, profile, rate, entries, severity):
+    seen = doctor("--profile", profile, "--rate", str(rate), "--conntrack-max", "131072", resolv_conf=POD)
+    assert seen.findings["conntrack-headroom"]["severity"] == severity
+    assert f"hold {entries} conntrack entries" in seen.findings["conntrack-headroom"]["cause"]
+
+
+MANIFEST = """\
+kind: Service
+spec: {ports: [{port: 80}]}
+---
+kind: Deployment
+metadata: {namespace: shop}
+spec:
+  template:
+    spec:
+      containers: []
+      dnsConfig:
+        searches: [extra.example]
+        options: [{name: ndots, value: "2"}, {name: use-vc}]
+"""
+
+
+def test_it_prints_what_kubelet_would_compose_for_a_manifest(doctor):
+    flags = ("--print-resolv-conf", "--cluster-dns", "169.254.20.10,10.96.0.10", "--cluster-domain", "k8s")
+    assert doctor(*flags, raw=True, pod=MANIFEST, node_resolv_conf=NODE).stdout == (
+        "search shop.svc.k8s svc.k8s k8s corp.example extra.example\n"
+        "nameserver 169.254.20.10\nnameserver 10.96.0.10\noptions ndots:2 use-vc\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "files", "message"),
+    [
+        (["--resolv-conf", "/nowhere"], {}, "/nowhere: No such file"),
+        (["--rate", "fast"], {}, "--rate: 'fast' is not a rate"),
+        (["--cluster-dns", "dns"], {}, "--cluster-dns: 'dns' is not an IP address"),
+        (["--dns-policy", "First"], {}, "--dns-policy: should be 'ClusterFirst'"),
+        (["--profile", "alpine"], {}, "choose from glibc"),
+        (["--print-resolv-conf"], {"node_resolv_conf": NODE}, "give it with --cluster-dns"),
+        ([], {"node_resolv_conf": "nameserver\n"}, "node_resolv_conf, line 1"),
+        ([], {"corefile": NODE}, "has no server block"),
+        ([], {"pod": "a: [\n"}, "line 2: not valid YAML"),
+        ([], {"pod": "kind: Service\n"}, "describes no pods"),
+        ([], {"pod": MANIFEST.replace("searches", "search")}, "dnsConfig.search: Extra"),
+        (["--probe"], {"node_report": '{"probes": null}'}, "not a doctor's report with probes"),
+    ],
+)
+def test_bad_input(doctor, flags, files, message):
+    with pytest.raises(InputError, match=message):
+        doctor(*flags, **files)
+
+
+def test_the_text_names_the_cause_and_the_fix_and_holds_no_escape(doctor):
+    text = doctor(raw=True, resolv_conf=POD.replace("\n", "\r\n") + "\x1b[2J\n").stdout
+    assert "ERROR  crlf" in text
+    assert "Fix:   save it with Unix line endings" in text
+    assert "\x1b" not in text

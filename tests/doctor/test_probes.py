@@ -1,0 +1,134 @@
+import contextlib
+import ipaddress
+import json
+import subprocess
+
+import pytest
+
+from tests.support.server import Server, reply, zone
+from tests.support.tools import DNSPATH, need
+
+ONE, TWO = "127.0.0.11", "127.0.0.12"
+RECORDS = {"kubernetes.default.svc.cluster.local": ["10.96.0.1"], "example.com": ["192.0.2.1"]}
+healthy = zone(RECORDS)
+
+
+def pod_file(*servers):
+    lines = ["search shop.svc.cluster.local cluster.local corp.example", *(f"nameserver {s}" for s in servers)]
+    return "\n".join([*lines, "options ndots:5 timeout:1\n"])
+
+
+def silent(query):
+    return None
+
+
+def test_a_healthy_path_gets_few_queries_and_no_finding(doctor):
+    with Server(healthy, ONE) as one, Server(healthy, "::1"):
+        assert doctor(resolv_conf=pod_file(ONE, "::1")).troubles == {}
+        assert one.queries == []
+        seen = doctor("--probe", resolv_conf=pod_file(ONE, "::1"))
+    assert (seen.troubles, len(seen.report["probes"])) == ({}, 10)
+    assert len({query.name for query in one.queries}) == 5
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "troubles"),
+    [
+        (silent, healthy, {"silent-nameserver": "error"}),
+        (healthy, None, {"silent-nameserver": "warning"}),
+        (None, None, {"silent-nameserver": "error"}),
+        (healthy, zone({"example.com": ["192.0.2.1"]}), {"nameservers-disagree": "error"}),
+        (healthy, zone({**RECORDS, "example.com": ["192.0.2.2"]}), {"nameservers-disagree": "warning"}),
+        (healthy, zone({**RECORDS, "example.com": ["192.0.2.2", "192.0.2.1"]}), {}),
+    ],
+)
+def test_nameservers(doctor, first, second, troubles):
+    with contextlib.ExitStack() as servers:
+        for behave, address in ((first, ONE), (second, TWO)):
+            if behave:
+                servers.enter_context(Server(behave, address))
+        assert doctor("--probe", resolv_conf=pod_file(ONE, TWO)).troubles == troubles
+
+
+def test_one_lost_packet_is_no_finding(doctor):
+    with Server(lambda query: healthy(query) if len(server.queries) > 1 else None, ONE) as server:
+        assert doctor("--probe", resolv_conf=pod_file(ONE)).troubles == {}
+
+
+@pytest.mark.parametrize(
+    ("behave", "code", "for_glibc"),
+    [
+        (lambda query: reply(query, "203.0.113.9"), "wildcard-search-domain", "error"),
+        (reply, "nodata-search-domain", None),
+        (lambda query: reply(query, rcode="SERVFAIL"), "servfail-search-domain", "warning"),
+        (lambda query: reply(query, rcode="REFUSED"), "refused-search-domain", "warning"),
+        (silent, "silent-search-domain", "error"),
+    ],
+)
+def test_search_domains(doctor, behave, code, for_glibc):
+    with Server(lambda query: (behave if query.name.endswith(".corp.example") else healthy)(query), ONE):
+        seen = doctor("--probe", resolv_conf=pod_file(ONE))
+        assert doctor("--probe", "--profile", "glibc", resolv_conf=pod_file(ONE)).troubles.get(code) == for_glibc
+    assert seen.troubles == {code: "error"}
+    assert "search domain corp.example" in seen.findings[code]["cause"]
+
+
+def test_an_address_that_the_file_does_not_name_is_never_probed(doctor):
+    with Server(healthy, "127.0.0.1") as fallback:
+        assert doctor("--probe", resolv_conf="search a\n").report["probes"] == []
+        assert doctor("--probe", node_resolv_conf="nameserver 127.0.0.1\n").report["probes"] == []
+    assert fallback.queries == []
+
+
+@contextlib.contextmanager
+def namespace():
+    """Yields the words that run a command in a new network namespace, and the process that holds it."""
+    command = [need("unshare"), "--net", "sh", "-c", "echo; read _"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        yield [need("nsenter"), f"--net=/proc/{holder.pid}/ns/net"], holder.pid
+
+
+def test_an_upstream_that_answers_only_the_node_is_found_and_the_advice_mends_it(tmp_path):
+    """pod (10.244.0.2) - node (10.244.0.1, 192.0.2.2) - upstream (192.0.2.53, in the test's own namespace)"""
+    need("iptables")
+    ip, node_file, report = need("ip"), tmp_path / "node.conf", tmp_path / "node.json"
+    node_file.write_text("nameserver 192.0.2.53\noptions timeout:1\n")
+
+    def only_nodes(query):
+        return healthy(query) if ipaddress.ip_address(query.client[0]) in ipaddress.ip_network("192.0.2.0/24") else None
+
+    def shell(prefix, script):
+        subprocess.run([*prefix, "sh", "-ec", f"PATH=$PATH:/usr/sbin; {script}"], check=True)
+
+    def examine(prefix, *flags):
+        command = [*prefix, *DNSPATH, "doctor", "--probe", "--json", "--resolv-conf", node_file, *flags]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    with namespace() as (node, node_pid), namespace() as (pod, pod_pid):
+        shell([], f"{ip} link add up0 type veth peer out0 netns {node_pid}")
+        shell([], "ip addr add 192.0.2.53/24 dev up0; ip link set up0 up")
+        shell(node, f"ip link add pod0 type veth peer eth0 netns {pod_pid}; echo 1 >/proc/sys/net/ipv4/ip_forward")
+        shell(node, "ip addr add 192.0.2.2/24 dev out0; ip link set out0 up")
+        shell(node, "ip addr add 10.244.0.1/24 dev pod0; ip link set pod0 up")
+        shell(pod, "ip addr add 10.244.0.2/24 dev eth0; ip link set eth0 up; ip route add default via 10.244.0.1")
+        with Server(only_nodes, "192.0.2.53"):
+            at_node = examine(node)
+            assert at_node.returncode == 0, at_node
+            report.write_text(at_node.stdout)
+            at_pod = examine(pod, "--node-report", report)
+            (finding,) = (f for f in json.loads(at_pod.stdout)["findings"] if f["code"] == "upstream-node-only")
+            assert at_pod.returncode == 1
+            shell(node, "; ".join(finding["commands"]))
+            assert json.loads(examine(pod, "--node-report", report).stdout)["findings"] == []
+        shell([], "ip link del up0")
+
+
+def test_a_refusing_upstream_gets_a_rule_for_the_pods_range(doctor):
+    at_node = {"probes": [{"server": ONE, "role": "nameserver", "name": "example.com", "reply": "ANSWER"}]}
+    with Server(lambda query: reply(query, rcode="REFUSED"), ONE):
+        flags = ("--probe", "--pod-cidr", "10.244.1.7/16")
+        seen = doctor(*flags, resolv_conf=f"nameserver {ONE}\n", node_report=json.dumps(at_node))
+    assert seen.findings["upstream-node-only"]["commands"][0] == (
+        f"iptables -t nat -I POSTROUTING -s 10.244.0.0/16 -d {ONE}/32 -p udp --dport 53 -j MASQUERADE --random-fully"
+    )

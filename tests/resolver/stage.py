@@ -1,0 +1,144 @@
+"""A script served on real sockets, in namespaces of its own, with a record of every query that was sent."""
+
+import contextlib
+import heapq
+import itertools
+import selectors
+import socket
+import struct
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from dnspath import linux
+from tests.resolver.script import CLOSE, RESET, Script, read_query
+from tests.resolver.simulation import TCP_IDLE_S, Seen
+from tests.support.isolation import isolate
+
+SERVERS = ("127.0.0.11", "127.0.0.12", "127.0.0.13", "::1", "127.0.0.1", "127.0.0.14")
+_ALL_PROTOCOLS = socket.htons(3)
+_SYN_ONLY = 0x02
+
+
+def enter_namespaces(case):
+    isolate()
+    Path("/etc/resolv.conf").write_bytes(case.resolv_conf.encode("latin-1"))  # the private copy that isolate() made
+    for target, text in (("/etc/nsswitch.conf", "hosts: dns\n"), ("/etc/hosts", "")):
+        with tempfile.NamedTemporaryFile("w") as file:
+            file.write(text)
+            file.flush()
+            linux.mount(file.name, target, flags=linux.MS_BIND)
+    linux.unshare(linux.CLONE_NEWUTS)
+    socket.sethostname(case.hostname)
+
+
+def _lag_s(server, asked):
+    """Keeps replies apart, so that their order does not hang on the scheduler."""
+    return 0.005 + 0.013 * SERVERS.index(server) + (0.031 if asked.type == 28 else 0)
+
+
+class Stage:
+    def __init__(self, case):
+        self._case, self._script, self.seen = case, Script(case.rules), []
+        self._selector, self._timers, self._order = selectors.DefaultSelector(), [], itertools.count()
+        self._tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, _ALL_PROTOCOLS)
+        self._selector.register(self._tap, selectors.EVENT_READ, lambda _: None)
+        for server in set(SERVERS) - set(case.closed):
+            family = socket.AF_INET6 if ":" in server else socket.AF_INET
+            udp = socket.socket(family, socket.SOCK_DGRAM)
+            udp.bind((server, 53))
+            self._selector.register(udp, selectors.EVENT_READ, self._serve_datagram)
+            if server not in case.no_tcp:
+                self._selector.register(
+                    socket.create_server((server, 53), family=family), selectors.EVENT_READ, self._accept
+                )
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping = True
+        self._thread.join()
+        self._read_tap()
+
+    def _serve(self):
+        while not self._stopping:
+            ready = self._selector.select(min(self._timers[0][0] - time.monotonic(), 0.2) if self._timers else 0.2)
+            self._read_tap()
+            for key, _ in ready:
+                key.data(key.fileobj)
+            while self._timers and self._timers[0][0] <= time.monotonic():
+                _, _, action, arguments = heapq.heappop(self._timers)
+                with contextlib.suppress(OSError):
+                    action(*arguments)
+
+    def _later(self, delay_s, action, *arguments):
+        heapq.heappush(self._timers, (time.monotonic() + delay_s, next(self._order), action, arguments))
+
+    def _read_tap(self):
+        """Datagrams and refused connections are taken from the wire, so that closed ports are seen too."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                packet, link = self._tap.recvfrom(70000)
+                if packet[0] >> 4 == 4:
+                    protocol, server, body = packet[9], socket.inet_ntoa(packet[16:20]), packet[20:]
+                else:
+                    protocol, server, body = packet[6], socket.inet_ntop(socket.AF_INET6, packet[24:40]), packet[40:]
+                port, server_port = struct.unpack_from("!HH", body)
+                if link[2] == socket.PACKET_OUTGOING or server_port != 53:
+                    continue
+                if protocol == socket.IPPROTO_UDP:
+                    self.seen.append(Seen(time.monotonic(), server, "udp", port, body[8:]))
+                elif (
+                    protocol == socket.IPPROTO_TCP
+                    and body[13] == _SYN_ONLY
+                    and server in (*self._case.closed, *self._case.no_tcp)
+                ):
+                    self.seen.append(Seen(time.monotonic(), server, "tcp", port, b""))
+
+    def _serve_datagram(self, udp):
+        data, client = udp.recvfrom(4096)
+        server, asked = udp.getsockname()[0], read_query(data)
+        for answer in self._script.answers(server, asked):
+            sender = socket.socket(udp.family, socket.SOCK_DGRAM) if answer.from_elsewhere else udp
+            self._later(answer.delay_s + _lag_s(server, asked), sender.sendto, answer.data, client)
+
+    def _accept(self, listener):
+        connection, (_, port, *_) = listener.accept()
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        pending = bytearray()
+        self._selector.register(
+            connection, selectors.EVENT_READ, lambda _: self._serve_stream(connection, port, pending)
+        )
+        self._later(TCP_IDLE_S, self._write, connection, CLOSE)
+
+    def _serve_stream(self, connection, port, pending):
+        try:
+            data = connection.recv(4096)
+        except OSError:
+            data = b""
+        if not data:
+            self._write(connection, CLOSE)
+            return
+        pending += data
+        while len(pending) >= (end := 2 + int.from_bytes(pending[:2])):
+            server, asked = connection.getsockname()[0], read_query(bytes(pending[2:end]), tcp=True)
+            del pending[:end]
+            self.seen.append(Seen(time.monotonic(), server, "tcp", port, asked.data))
+            for answer in self._script.answers(server, asked):
+                self._later(answer.delay_s + _lag_s(server, asked), self._write, connection, answer.data)
+
+    def _write(self, connection, data):
+        if connection.fileno() < 0:
+            return
+        if data == RESET:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if data in (CLOSE, RESET):
+            self._selector.unregister(connection)
+            connection.close()
+        else:
+            connection.sendall(len(data).to_bytes(2) + data)
