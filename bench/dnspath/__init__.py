@@ -8,17 +8,20 @@ from dnspath.errors import DnspathError
 
 TYPE_CHECKING = False  # importing `typing` would double the time that `dnspath --help` takes
 if TYPE_CHECKING:
+    from dnspath.analysis import plots
     from dnspath.analysis.frames import load
     from dnspath.engine.user import DnsUser
 
 __version__ = "0.1.0"
-__all__ = ["DnsUser", "DnspathError", "__version__", "load"]
+__all__ = ["DnsUser", "DnspathError", "__version__", "load", "plots"]
 
 # Imported on first use: Locust patches the whole process, which would hang a notebook.
 _HOMES = {"load": "dnspath.analysis.frames", "DnsUser": "dnspath.engine.user"}
 
 
 def __getattr__(name: str) -> object:
+    if name == "plots":
+        return importlib.import_module("dnspath.analysis.plots")
     if name not in _HOMES:
         raise AttributeError(f"module 'dnspath' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

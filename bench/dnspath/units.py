@@ -52,5 +52,5 @@ def format_share(share: float) -> str:
     if percent in (0, 100):
         return f"{percent:.0f}%"
     distance = min(abs(percent), abs(100 - percent))
-    decimals = 1 if distance >= 1 else 1 - math.floor(math.log10(distance))
+    decimals = 1 if distance >= 1 else 1 - math.floor(math.log10(distance * 1.000001))
     return f"{percent:.{decimals}f}%"

@@ -96,7 +96,9 @@ class Search:
         held, broke = self.held, self.broke
         if broke is None:
             return f"held at {held or 0:,g} lookups/s, the highest rate tried; its capacity is above that."
-        start = f"held at {held:,g} lookups/s. At {broke.rate:,g}" if held else f"did not hold at {broke.rate:,g}, where"
+        start = (
+            f"held at {held:,g} lookups/s. At {broke.rate:,g}" if held else f"did not hold at {broke.rate:,g}, where"
+        )
         endings = {
             "path": "",
             "generator": " The path may hold more: add --workers, or cores.",

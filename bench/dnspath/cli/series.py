@@ -14,6 +14,7 @@ from dnspath.cli.progress import showing_progress
 from dnspath.engine.guards import projection
 from dnspath.engine.launch import run_load
 from dnspath.engine.plan import LoadPlan
+from dnspath.engine.protocol import INTERRUPTED
 from dnspath.engine.target import find_target, in_kubernetes_pod, parse_nameservers, read_resolv_conf
 from dnspath.errors import DnspathError
 from dnspath.results.folder import create_run
@@ -48,14 +49,14 @@ class Series:
     def __init__(self, folder: Path, measure: Measure) -> None:
         self.folder = folder
         self.runs: list[StoredRun] = []
-        self.stopped = False
+        self.stopped = self.signalled = False
         self._measure = measure
         # Outside the load, which has its own handling, a signal waits for the run in hand to be stored.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._stop)
 
     def _stop(self, *_: object) -> None:
-        self.stopped = True
+        self.stopped = self.signalled = True
 
     def make(self, spec: RunSpec, count: str) -> StoredRun:
         from dnspath.analysis.summary import summarize
@@ -63,14 +64,14 @@ class Series:
 
         place = "lab" if spec.lab else "cluster" if in_kubernetes_pod() else "host"
         run_dir = create_run(self.folder, spec.model_dump(mode="json"), place=place)
-        title = " ".join([count, spec.variant, *(f"{key}={value}" for key, value in spec.cell.items())])
+        title = " ".join([count, spec.variant, *(f"{key}={value}" for key, value in spec.cell.items())]).strip()
         if self.stopped:
             self._give_up(run_dir)
         with showing_progress(run_dir, title):
             try:
                 self._measure(spec, run_dir)
             except KeyboardInterrupt:
-                self.stopped = True
+                self._stop()
             except DnspathError:
                 if self.runs:
                     say(f"The runs before this one are in {self.folder}.")
@@ -80,7 +81,8 @@ class Series:
                 self._give_up(run_dir)
             run = conclude(run_dir)
         self.runs.append(run)
-        self.stopped |= bool(facts.get("interrupted"))
+        self.stopped |= "told_to_stop" in facts
+        self.signalled |= facts.get("told_to_stop") == INTERRUPTED
         figures = summarize(run)
         say(f"{title}  " + ", ".join(f"{figures[key] or 0:,} {key}" for key in ("lookups", "stalled", "failed")))
         return run

@@ -189,9 +189,9 @@ class Coordinator:
     def stop(self, reason: str, drain_s: float) -> None:
         """Ends the schedule now. Once that is over, this only shortens the drain."""
         self._stop_order = (reason, drain_s)
-        if not self._start_us:
+        if not self._start_us or all(member.ended for member in self._members):
             return
-        self._recorder.note({"interrupted": True})
+        self._recorder.note({"told_to_stop": reason})
         for member in self._members:
             if not member.ended:
                 self._runner.send_message(protocol.STOP, {"drain_s": drain_s}, member.client_id)

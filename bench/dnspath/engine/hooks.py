@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +63,7 @@ class Session:
         environment.events.quitting.add_listener(self._on_quitting)
         # Python's own handler would raise KeyboardInterrupt in the middle of the socket loop.
         gevent.signal_handler(signal.SIGINT, self._on_interrupt, gevent.getcurrent())
+        gevent.get_hub().loop.update_now()  # or Locust's run time would count from before these imports
 
     def _settings(self) -> options.Settings:
         scheduled = any(getattr(kind, "follows_schedule", lambda: False)() for kind in self._environment.user_classes)
@@ -89,7 +89,7 @@ class Session:
 
     def _on_test_start(self, **_: Any) -> None:
         """Locust spawns its users when this returns."""
-        self._began_s, self._coordinator = time.monotonic(), None
+        self._began_s, self._coordinator = gevent.get_hub().loop.now(), None
         self._conducting = gevent.spawn(self._conduct)
         while not self._conducting.dead and not (self._coordinator and self._coordinator.going.is_set()):
             gevent.sleep(0.005)
@@ -146,10 +146,12 @@ class Session:
     def _on_test_stopping(self, **_: Any) -> None:
         if isinstance(self._runner, WorkerRunner) and self.worker:
             self.worker.drain()
-        elif self._conducting is not None:
+        elif self._conducting is not None and not self._conducting.dead:
             self._stopping = self._conducting
             # Locust's run time counts from before the observers started, so the schedule still has a moment to go.
-            on_time = self._options.run_time and time.monotonic() - self._began_s > self._options.run_time - 0.5
+            on_time = (
+                self._options.run_time and gevent.get_hub().loop.now() - self._began_s > self._options.run_time - 1
+            )
             if self._coordinator and not on_time and not self._interrupts:
                 self._coordinator.stop("it was stopped in Locust", self._coordinator.plan.spec.load.drain_s)
             self._conducting.join()
@@ -157,7 +159,7 @@ class Session:
     def _on_quitting(self, **_: Any) -> None:
         self._interrupts = self._interrupts or 1
         if self._coordinator and not self._conducting.dead:
-            self._coordinator.stop("it was interrupted", protocol.SIGNAL_DRAIN_S)
+            self._coordinator.stop(protocol.INTERRUPTED, protocol.SIGNAL_DRAIN_S)
         self._on_test_stopping()
 
     def _on_interrupt(self, main: Any) -> None:
@@ -166,7 +168,7 @@ class Session:
         if self._interrupts == 1:
             gevent.kill(main, KeyboardInterrupt)
         elif self._coordinator:
-            self._coordinator.stop("it was interrupted", 0)
+            self._coordinator.stop(protocol.INTERRUPTED, 0)
         elif self.worker:
             self.worker.stop(0)
 

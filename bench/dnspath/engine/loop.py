@@ -18,6 +18,7 @@ from dnspath.resolver.machine import Broken, Resolver, ThreadState
 
 SWEEP_S = 0.04  # shorter than half of any resolver's timeout
 MAX_EVENTS = 256
+_MAX_BACKLOG = 16
 
 
 class SocketLoop:
@@ -59,8 +60,7 @@ class SocketLoop:
             events = self.sockets.epoll.poll(max(0, min(self.next_deadline_s() - monotonic(), 1)), MAX_EVENTS)
             for descriptor, _ in events:
                 self.read(descriptor)
-            if len(events) < MAX_EVENTS:
-                self.expire(monotonic())
+            self.expire(monotonic())
 
     def on_readable(self, descriptor: int, callback: Callable[[], None]) -> None:
         self._callbacks[descriptor] = callback
@@ -69,17 +69,21 @@ class SocketLoop:
     def read(self, descriptor: int) -> None:
         """A descriptor may have been closed and reused since epoll named it, so readiness is only a hint."""
         if reader := self._readers.get(descriptor):
-            lookup, channel = reader
-            for event in channel.read():
-                if channel.sock is None:
-                    break
-                if channel.tcp and isinstance(event, Broken):
-                    self.close(lookup, channel)
-                lookup.receive(event)
+            self._deliver(*reader)
         elif callback := self._callbacks.get(descriptor):
             callback()
         elif self.reuse_sockets:
             self._discard_idle(descriptor)
+
+    def _deliver(self, lookup: Lookup, channel: Channel) -> bool:
+        events = channel.read()
+        for event in events:
+            if channel.sock is None:
+                break
+            if channel.tcp and isinstance(event, Broken):
+                self.close(lookup, channel)
+            lookup.receive(event)
+        return bool(events)
 
     def _discard_idle(self, descriptor: int) -> None:
         for idle in self._idle.values():
@@ -145,13 +149,20 @@ class SocketLoop:
         return self._timers[0][0] if self._timers else float("inf")
 
     def expire(self, now_s: float) -> None:
-        """Call only once the replies that had arrived by `now_s` are read, or a pause here would pass for a stall."""
         for _ in range(MAX_EVENTS):
             if not self._timers or self._timers[0][0] > now_s:
                 return
             deadline_s, _, lookup = heapq.heappop(self._timers)
+            self._read_backlog(lookup, deadline_s)
             if lookup.wait.deadline_s == deadline_s:
                 lookup.time_out()
+
+    def _read_backlog(self, lookup: Lookup, deadline_s: float) -> None:
+        """A reply that waited through a pause of this process must not pass for a lost one."""
+        for channel in tuple(lookup.channels):
+            for _ in range(_MAX_BACKLOG):
+                if lookup.wait.deadline_s != deadline_s or not channel.sock or not self._deliver(lookup, channel):
+                    break
 
     def forget(self, lookup: Lookup) -> None:
         self.lookups.discard(lookup)

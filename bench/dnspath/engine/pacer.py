@@ -100,7 +100,7 @@ class Pacer:
             shortcut.sweep(polled_s - SWEEP_S)
             loop.sweep()
             self._sweep_s = polled_s + SWEEP_S
-        if len(events) < MAX_EVENTS and loop.next_deadline_s() <= polled_s:
+        if loop.next_deadline_s() <= polled_s:
             loop.expire(polled_s)
         now_s = monotonic()
         next_due_s = self._start_due(now_s) if self._flat_out is None else self._fill_window(self._flat_out, now_s)

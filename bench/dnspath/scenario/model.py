@@ -31,7 +31,7 @@ class Variant(Section):
     @model_validator(mode="before")
     @classmethod
     def _find_base(cls, value: Any) -> Any:
-        entry = {"name": value, "base": value.lower()} if isinstance(value, str) else value
+        entry = dict.fromkeys(("name", "base"), value.lower()) if isinstance(value, str) else value
         if not isinstance(entry, dict):
             return entry
         if "base" not in entry and str(entry.get("name")) in BUILT_IN_VARIANTS:

@@ -11,7 +11,7 @@ from dnspath.scenario.fields import Number, Seconds, Section, Whole, lower_case
 MAX_RATE = 1_000_000
 
 
-def _parse_rate(value: Any) -> float | str:
+def parse_rate(value: Any) -> float | str:
     text = str(value).strip().lower().removesuffix("/s")
     if text == "max":
         return text
@@ -25,7 +25,7 @@ def _parse_rate(value: Any) -> float | str:
 
 
 class Traffic(Section):
-    rate: Annotated[float | Literal["max"], BeforeValidator(_parse_rate)] = 100.0
+    rate: Annotated[float | Literal["max"], BeforeValidator(parse_rate)] = 100.0
     duration_s: Seconds = Field(default=10.0, alias="duration", gt=0)
     warmup_s: Seconds = Field(default=0.0, alias="warmup")
     drain_s: Seconds = Field(default=60.0, alias="drain")  # how long lookups in flight at the end may take

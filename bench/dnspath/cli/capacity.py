@@ -1,0 +1,134 @@
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from dnspath.cli import flags
+from dnspath.cli.common import new_app, parse_flag
+from dnspath.errors import InputError
+
+if TYPE_CHECKING:
+    from dnspath.analysis.capacity import Limits, Search
+    from dnspath.cli.series import Series
+
+app = new_app()
+_LAB_HIGHEST_RATE = "200000"
+
+
+@app.command()
+def capacity(
+    scenario: flags.Scenario = None,
+    variant: flags.Variants = None,
+    resolv_conf: flags.ResolvConf = None,
+    nameserver: flags.Nameserver = None,
+    max_p99: Annotated[str, Option(metavar="S", help="The limit on p99.")] = "20ms",
+    max_stalled: Annotated[str, Option(metavar="SHARE", help="The limit on stalled lookups.")] = "0.1%",
+    max_failed: Annotated[str, Option(metavar="SHARE", help="The limit on failed lookups.")] = "0.1%",
+    max_lost: Annotated[str | None, Option(metavar="SHARE", help="A limit on queries lost, by the capture.")] = None,
+    from_rate: Annotated[str, Option("--from", metavar="R", help="The first rate to try.")] = "500",
+    to_rate: Annotated[str | None, Option("--to", metavar="R", help="The highest; needed outside the lab.")] = None,
+    duration: flags.Duration = "5",
+    warmup: flags.Warmup = None,
+    name: flags.Name = None,
+    names: flags.Names = None,
+    profile: flags.Profile = None,
+    ndots: flags.Ndots = None,
+    search: flags.Search = None,
+    options: flags.Options = None,
+    workers: flags.Workers = None,
+    reuse_sockets: flags.ReuseSockets = False,
+    no_capture: flags.NoCapture = False,
+    label: flags.Label = "run",
+    out: flags.Out = None,
+    allow_public: flags.AllowPublic = False,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Find the highest rate at which a path holds its limits, and say what gave out above it.
+
+    With --nameserver or --resolv-conf it runs from here; otherwise in the lab, by default with no faults.
+    """
+    given = dict(locals())
+    from dnspath.analysis.capacity import Limits, Search, judge
+    from dnspath.analysis.summary import summarize
+    from dnspath.cli.series import Series, from_here
+    from dnspath.results.folder import results_dir
+    from dnspath.scenario.fields import check_label
+    from dnspath.scenario.files import choose_variants
+    from dnspath.scenario.overrides import scenario_from_flags
+    from dnspath.units import parse_duration_s, parse_share
+
+    in_lab = not (resolv_conf or nameserver)
+    if not in_lab and (variant or not to_rate):
+        raise InputError("outside the lab, give the highest rate that the path may be sent with --to, and no --variant")
+    limits = Limits(
+        parse_flag("--max-p99", parse_duration_s, max_p99),
+        parse_flag("--max-stalled", parse_share, max_stalled),
+        parse_flag("--max-failed", parse_share, max_failed),
+        parse_flag("--max-lost", parse_share, max_lost) if max_lost else None,
+    )
+    lowest, highest = parse_flag("--from", _rate, from_rate), parse_flag("--to", _rate, to_rate or _LAB_HIGHEST_RATE)
+    if lowest > highest:
+        raise InputError(f"--from {from_rate} is above --to {to_rate}; lower it")
+    loaded, _ = scenario_from_flags(scenario or ("default" if in_lab else None), given | {"rate": lowest})
+    if len(cells := list(loaded.cells())) > 1 or loaded.load.arrivals == "ramp":
+        raise InputError(f"{scenario} has a sweep or a ramp, and the search sets the rate itself; remove it")
+    if in_lab and not scenario:
+        loaded = loaded.model_copy(update={"lab": type(loaded.lab)(), "variants": loaded.variants[:1]})
+    paths = choose_variants(loaded, variant or ()) if in_lab else [parse_flag("--label", check_label, label)]
+    fastest = [loaded.run_spec(path, cells[0] | {"rate": highest}, 1) for path in paths]
+    if in_lab:
+        from dnspath.lab.measure import check, measure
+
+        check(fastest)
+    series = Series(results_dir(out, "capacity"), measure if in_lab else from_here(fastest, resolv_conf, nameserver))
+    searches = {spec.variant: Search(lowest, highest) for spec in fastest}
+    for path, found in zip(paths, searches.values(), strict=True):
+        while not series.stopped and (rate := found.next_rate()):
+            run = series.make(loaded.run_spec(path, cells[0] | {"rate": int(rate) if rate % 1 == 0 else rate}, 1), "")
+            figures = summarize(run)
+            if limits.max_lost is not None and figures["capture"] is None:
+                raise InputError(f"--max-lost needs the capture: {figures['not_measured'].get('capture')}")
+            if not series.signalled:
+                found.steps.append(judge(rate, figures, run.manifest, limits))
+    _present(series, {name: found for name, found in searches.items() if found.steps}, limits, as_json=as_json)
+
+
+def _rate(text: str) -> float:
+    from dnspath.scenario.traffic import parse_rate
+
+    if isinstance(rate := parse_rate(text), str):
+        raise ValueError("give a number of lookups a second")
+    return rate
+
+
+def _present(series: Series, searches: dict[str, Search], limits: Limits, *, as_json: bool) -> None:
+    from dnspath.analysis import plots
+    from dnspath.analysis.groups import group_runs
+    from dnspath.analysis.output import write_file
+    from dnspath.analysis.plots.style import render
+    from dnspath.analysis.summary import summarize
+    from dnspath.analysis.tables import lookups_table
+    from dnspath.analysis.terminal import format_table, print_text, wrap
+
+    steps = [step for found in searches.values() for step in found.steps]
+    judged = [summarize(run) | {"holds": not step.culprit} for run, step in zip(series.runs, steps, strict=False)]
+    figure = plots.capacity(judged, max_p99_s=limits.max_p99_s)
+    write_file(plot := series.folder / "capacity.png", render(figure, "png"))
+    if as_json:
+        print(json.dumps({"variants": [_as_json(*pair) for pair in searches.items()]}, indent=2))
+        return
+    verdicts = "\n".join(wrap(f"{name} {found.verdict()}") for name, found in searches.items())
+    by_rate = sorted(series.runs, key=lambda run: (run.manifest["variant"], run.manifest["cell"]["rate"]))
+    table = format_table(lookups_table([group for run in by_rate for group in group_runs([run])]))
+    print_text(f"\n{table}\n\n{verdicts}\n\nResults: {series.folder}\nPlot:    {plot}")
+
+
+def _as_json(name: str, search: Search) -> dict[str, Any]:
+    return {
+        "variant": name,
+        "capacity": search.held,
+        "gave_out": search.broke.culprit if search.broke else None,
+        "steps": [{"rate": step.rate, "gave_out": step.culprit, "reason": step.reason} for step in search.steps],
+    }

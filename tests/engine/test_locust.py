@@ -1,0 +1,198 @@
+"""Plain `locust -f`, as a subprocess."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from dnspath.engine.launch import LOCUSTFILE as SHIPPED_LOCUSTFILE
+from tests.support.runs import (
+    LOCUST,
+    LOCUSTFILE,
+    healthy,
+    only_run,
+    own_problems,
+    resolv_conf,
+    started,
+    wait_for_lookups,
+)
+from tests.support.server import Server
+from tests.support.tools import need, summary, wait_until
+
+
+def settings(folder, **values):
+    values = {"resolv_conf": resolv_conf(folder), "out": folder / "out", "no_capture": "true", **values}
+    return os.environ | {f"DNSPATH_{key.upper()}": str(value) for key, value in values.items()}
+
+
+def locust(folder, *arguments, file=LOCUSTFILE, expect=0, **values):
+    command = [*LOCUST, "-f", file, "--headless", "--only-summary", *map(str, arguments)]
+    done = subprocess.run(
+        command, env=settings(folder, **values), cwd=folder, capture_output=True, text=True, timeout=90
+    )
+    assert done.returncode == expect, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_the_checkouts_locustfile_is_the_one_that_ships():
+    assert LOCUSTFILE.read_text() == SHIPPED_LOCUSTFILE.read_text()
+
+
+@pytest.mark.parametrize("processes", [[], ["--processes", 2]], ids=["alone", "processes"])
+def test_locusts_counts_are_the_runs_and_the_slowest_lookups_survive(tmp_path, processes):
+    """The last lookup stalls for a second past the run time, and Locust would wait only half of one."""
+    dropped = []
+
+    def behave(query):
+        if query.name.startswith("web") and not dropped and time.time() - server.queries[0].time_s > 1.7:
+            return dropped.append(query)
+        return healthy(query)
+
+    with Server(behave) as server:
+        flags = ["--dnspath-name", "web", "--dnspath-name", "absent.", "--dnspath-options", "timeout:2"]
+        locust(tmp_path, "-t", 2, "-u", 3, "--json-file", "stats", *flags, *processes, expect=1, rate=100)
+    figures, lookups = only_run(tmp_path)
+    entries = {entry["name"]: entry for entry in json.loads((tmp_path / "stats.json").read_text())}
+    assert (figures["lookups"], figures["stalled"], figures["complete"], own_problems(figures)) == (200, 1, True, [])
+    for name, rows in lookups.groupby("name", observed=True):
+        assert (entries[name]["num_requests"], entries[name]["num_failures"]) == (len(rows), rows.failed.sum())
+        assert entries[name]["min_response_time"] == rows.latency_us.min() / 1000
+        assert entries[name]["max_response_time"] == rows.latency_us.max() / 1000
+        assert sum(entries[name]["response_times"].values()) == len(rows)
+        assert min(map(float, entries[name]["response_times"])) == pytest.approx(rows.latency_us.min() / 1000, rel=0.06)
+    assert entries["absent."]["num_failures"] == figures["failed"] > 0
+    assert entries["web"]["max_response_time"] > 2000
+
+
+@pytest.mark.parametrize(("limits", "code"), [({"max_failed": "1%"}, 1), ({"max_failed": "90%", "max_p99": "1s"}, 3)])
+def test_limits_set_the_exit_code(tmp_path, limits, code):
+    with Server(healthy):
+        done = locust(tmp_path, expect=code, name="web,absent.", duration=1, **limits)
+    assert ("regression" if code == 1 else "inconclusive") in done.stdout.lower()
+
+
+@pytest.mark.slow
+def test_limits_that_hold_pass_even_with_some_failures(tmp_path):
+    with Server(healthy):
+        locust(tmp_path, name="web,absent.", type="A", rate=400, duration=6, max_failed="60%", max_p99="1s")
+
+
+def test_bad_settings_exit_2_with_one_message(tmp_path):
+    done = locust(tmp_path, expect=2, rate="fast")
+    assert "--dnspath-rate: 'fast' is not a rate" in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_users_own_locustfile_and_listener(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        """
+from locust import constant, events, task
+from dnspath import DnsUser
+
+heard = []
+events.request.add_listener(lambda name, exception, **_: heard.append((name, exception)))
+events.quit.add_listener(lambda **_: print("heard", len(heard), sorted(set(heard))))
+
+class Checkout(DnsUser):
+    wait_time = constant(0.05)
+
+    @task
+    def call(self):
+        assert self.lookup("web").addresses == ("10.96.0.80",)
+        assert self.lookup("gone.", "A", expect="nxdomain").queries == 1
+"""
+    )
+    with Server(healthy) as server:
+        done = locust(tmp_path, "-t", 1, "-u", 2, file="mine.py")
+    figures, _ = only_run(tmp_path)
+    assert f"heard {figures['lookups']} [('gone.', None), ('web', None)]" in done.stdout
+    assert (figures["queries"], figures["rate"]["offered"], own_problems(figures)) == (len(server.queries), None, [])
+
+
+def test_the_web_ui_starts_and_stops_runs_with_its_own_fields(tmp_path):
+    def ask(path, **form):
+        try:
+            data = urllib.parse.urlencode(form).encode() if form else None
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"http://127.0.0.1:8089{path}", data
+            ) as page:
+                return page.read().decode()
+        except OSError:
+            return None
+
+    with Server(healthy), started(*LOCUST, "-f", LOCUSTFILE, env=settings(tmp_path), cwd=tmp_path) as process:
+        assert "dnspath_rate" in wait_until(lambda: ask("/"))
+        ask("/swarm", user_count=2, spawn_rate=10, dnspath_name="web", dnspath_rate=50, dnspath_label="first")
+        wait_for_lookups(tmp_path / "out", 20)
+        ask("/stop")
+        shown = json.loads(ask("/stats/requests"))["stats"][-1]["num_requests"]
+        ask("/swarm", user_count=2, spawn_rate=10, dnspath_duration=1, dnspath_label="second")
+        wait_until(lambda: len(list(tmp_path.glob("out/*/lookups.parquet"))) == 2)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=60)[0]
+    first, second = summary(tmp_path)
+    assert (first["variant"], first["lookups"], first["complete"], bool(first["stopped"])) == (
+        "first",
+        shown,
+        True,
+        True,
+    )
+    assert (second["variant"], second["lookups"], second["complete"], second["stopped"]) == ("second", 50, True, None)
+
+
+@pytest.mark.slow
+def test_remote_workers_with_no_shared_folder(tmp_path):
+    """Each worker has its own network and mount namespace, in which the master's folder is hidden."""
+    ip, unshare = need("ip"), need("unshare")
+    (tmp_path / "master").mkdir()
+    master_settings = settings(tmp_path / "master", name="web", rate=151, duration=2, nameserver="10.77.0.1")
+    master = [
+        *LOCUST,
+        "-f",
+        LOCUSTFILE,
+        "--headless",
+        "--master",
+        "--expect-workers",
+        2,
+        "--master-bind-host",
+        "10.77.0.1",
+    ]
+    subprocess.run(
+        f"{ip} link add hub type bridge; {ip} address add 10.77.0.1/24 dev hub; {ip} link set hub up",
+        shell=True,
+        check=True,
+    )
+
+    def worker(number):
+        script = (
+            f"mount -t tmpfs none {tmp_path / 'master'}; until {ip} link set eth0 up; do sleep 0.1; done; "
+            f'{ip} address add 10.77.0.{number}/24 dev eth0; exec "$@"'
+        )
+        command = [*LOCUST, "-f", LOCUSTFILE, "--worker", "--master-host", "10.77.0.1"]
+        return started(unshare, "--net", "--mount", "sh", "-c", script, "sh", *command, cwd="/")
+
+    try:
+        with Server(healthy, "10.77.0.1") as server, worker(2) as one, worker(3) as other:
+            for number, process in enumerate((one, other)):
+                wait_until(
+                    lambda pid=process.pid: (
+                        os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/thread-self/ns/net")
+                    )
+                )
+                link = f"link add name to{number} master hub up type veth peer name eth0 netns {process.pid}"
+                subprocess.run([ip, *link.split()], check=True)
+            subprocess.run(list(map(str, master)), env=master_settings, cwd=tmp_path, check=True, timeout=90)
+            assert (one.wait(30), other.wait(30)) == (0, 0)
+    finally:
+        subprocess.run([ip, "link", "delete", "hub"], check=True)
+    figures, lookups = only_run(tmp_path)
+    assert (figures["lookups"], figures["queries"], figures["complete"]) == (302, len(server.queries), True)
+    assert lookups.groupby("worker").size().tolist() == [151, 151]
+    assert {query.client[0] for query in server.queries} == {"10.77.0.2", "10.77.0.3"}
+    assert figures["capture"] is None

@@ -1,0 +1,126 @@
+"""The fast path must be invisible: the same packets and the same records as the state machine alone."""
+
+import collections
+import random
+
+import pytest
+
+from dnspath.engine.applications import Applications
+from tests.engine.pacing import pace
+from tests.support.runs import RECORDS, RESOLV_CONF, healthy
+from tests.support.server import Server, reply
+
+
+def with_other_id(query):
+    return bytes([query.message.id >> 8 ^ 1]) + healthy(query)[1:]
+
+
+MISHAPS = {
+    "silence": lambda query: None,
+    "servfail": lambda query: reply(query, rcode="SERVFAIL"),
+    "refused": lambda query: reply(query, rcode="REFUSED"),
+    "truncated": lambda query: reply(query, truncated=True),
+    "nodata": reply,
+    "other address": lambda query: reply(query, "203.0.113.9", "2001:db8::9"),
+    "stray first": lambda query: [with_other_id(query), healthy(query)],
+    "garbage first": lambda query: [b"\xff" * 40, healthy(query)],
+    "oversized": lambda query: healthy(query) + bytes(30_000),
+}
+
+
+def one_at_a_time(pacer, count, before_each=lambda left: None):
+    """Replaces the schedule, so that the server sees each lookup's queries together however busy the machine is."""
+    left = [pacer._entries[0]] * count
+
+    def start_due(now_s):
+        if left and not pacer.applications.in_flight:
+            before_each(len(left))
+            pacer._start(iter([(left.pop(), now_s)]))
+        return now_s + 0.002 if left else float("inf")
+
+    pacer._start_due = start_due
+
+
+def course(mishap, position, *, fast, monkeypatch, **load):
+    """Forty healthy lookups, of which the last meets the mishap at its `position`th query."""
+    machine_runs = []
+    run_machine = Applications._run_machine
+    monkeypatch.setattr(Applications, "_run_machine", lambda *given: machine_runs.append(run_machine(*given)))
+
+    def prepare(pacer):
+        if not fast:
+            pacer.applications.shortcut.learn = lambda *_: None
+        one_at_a_time(pacer, 40)
+
+    def behave(query):
+        return MISHAPS[mishap](query) if len(server.queries) == 39 * 8 + position + 1 else healthy(query)
+
+    with Server(behave) as server:
+        names = [{"name": "api.example.com", "expect": RECORDS["api.example.com"]}]
+        done = pace(names, duration=0.01, prepare=prepare, **load)
+    monkeypatch.undo()
+    assert len(done.lookups) == 40
+    assert len(machine_runs) < 10 if fast else len(machine_runs) == 40
+    last, wire = done.lookups[-1], server.queries[39 * 8 :]
+    ports = list(dict.fromkeys(query.client for query in wire))
+    return {
+        "wire": [(query.transport, query.name, query.type) for query in wire],
+        "sockets": None if load else [ports.index(query.client) for query in wire],
+        "record": (last.outcome, last.failed, last.stalled, last.queries, last.retransmits, last.sockets),
+        "seconds": round(last.latency_us / 1e6),
+        "trace": last.stalled and [(q["qname"], q["qtype"], q["reply"], q["retransmit"]) for q in last.trace],
+        "all queries": sum(lookup.queries for lookup in done.lookups) == len(server.queries),
+    }
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_mishap_takes_the_same_course_on_both_paths(mishap, monkeypatch):
+    position = random.Random(mishap).randrange(8)
+    fast = course(mishap, position, fast=True, monkeypatch=monkeypatch)
+    assert fast == course(mishap, position, fast=False, monkeypatch=monkeypatch)
+    assert fast["all queries"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("position", range(8))
+@pytest.mark.parametrize("mishap", ["silence", "servfail", "truncated", "stray first"])
+def test_at_every_query_with_reused_sockets_too(mishap, position, monkeypatch):
+    load = {"reuse_sockets": True} if position % 2 else {}
+    fast = course(mishap, position, fast=True, monkeypatch=monkeypatch, **load)
+    assert fast == course(mishap, position, fast=False, monkeypatch=monkeypatch, **load)
+
+
+def test_a_server_that_goes_away_fails_lookups_at_once():
+    server = Server(healthy).__enter__()
+
+    def stop_server_after_fifty(left):
+        if left == 50:
+            server.__exit__()
+
+    lookups = pace(["web"], prepare=lambda pacer: one_at_a_time(pacer, 100, stop_server_after_fifty)).lookups
+    outcomes = collections.Counter((lookup.outcome, lookup.stalled) for lookup in lookups)
+    assert outcomes == {("answer", False): 50, ("unreachable", False): 50}
+
+
+def test_an_answer_that_changes_is_judged_anew():
+    def behave(query):
+        return reply(query, "10.96.0.80" if len(server.queries) <= 100 else "10.96.0.99")
+
+    with Server(behave) as server:
+        lookups = pace([{"name": "web", "expect": "10.96.0.80"}], rate=200, arrivals="even").lookups
+    assert collections.Counter(lookup.outcome for lookup in lookups) == {"answer": 50, "wrong_address": 50}
+
+
+@pytest.mark.parametrize(("reuse_sockets", "ports"), [(False, range(380, 401)), (True, range(1, 3))])
+def test_each_search_step_has_a_new_socket_unless_they_are_reused(reuse_sockets, ports):
+    with Server(healthy) as server:
+        pace(["api.example.com"], prepare=lambda pacer: one_at_a_time(pacer, 100), reuse_sockets=reuse_sockets)
+    assert len(server.queries) == 800
+    assert len({query.client for query in server.queries}) in ports
+
+
+def test_ipv6_nameserver():
+    with Server(healthy, "::1") as server:
+        lookups = pace(["web"], RESOLV_CONF.replace("127.0.0.11", "::1"), rate=100).lookups
+    assert [lookup.outcome for lookup in lookups] == ["answer"] * 50
+    assert len(server.queries) == 100
