@@ -16,7 +16,7 @@ lab:
 variants:
   - {name: direct, description: "Pods' own addresses reach the resolver."}
   - name: pod-asks-resolver
-    description: With dnsPolicy Default the pod asks the resolver itself, and fares no better.
+    description: With dnsPolicy Default the pod asks the resolver itself, about every name, and hears nothing.
     pod: {dns_policy: Default}
   - {name: masquerade-except, description: "10.0.0.0/8 is left alone, and the resolver is inside it."}
   - {name: masquerade-upstream, description: "Only traffic to the resolver takes the node's address."}

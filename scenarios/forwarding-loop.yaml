@@ -3,6 +3,7 @@ description: >-
   itself. The fix is to give kubelet the file that names the real resolver.
 pod:
   namespace: shop
+  options: [timeout:2]
 load:
   rate: 50
   duration: 5s

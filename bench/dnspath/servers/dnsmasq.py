@@ -17,7 +17,7 @@ class Dnsmasq(Program):
     install = "install it (Debian and Ubuntu: dnsmasq-base)"
     counts_by_dns = True
 
-    _own_queries = 0  # each one for a count is a hit itself
+    _own_queries = 0  # each probe, and each query for a count, is a hit itself
 
     @classmethod
     def cannot(cls, plan: ServerPlan) -> str | None:
@@ -46,6 +46,9 @@ class Dnsmasq(Program):
 
     def probes(self) -> list[bytes]:
         return [dns.message.make_query("version.bind", "TXT", "CH").to_wire()]
+
+    def on_ready(self) -> None:
+        self._own_queries = self._count("hits.bind") + 1
 
     def counts(self) -> dict[str, float]:
         hits = self._count("hits.bind") - self._own_queries + 1

@@ -111,7 +111,9 @@ class Server:
                     probe.sendto(message, (address, PORT))
                 with contextlib.suppress(TimeoutError):
                     probe.recv(512)
-                    return
+                    break
+        with contextlib.suppress(OSError):
+            self.program.on_ready()
 
     def sample(self, *, ask: bool = True) -> dict[str, float]:
         """What can be read now of `queries`, `hits`, `misses`, `dropped`, `cpu_s` and `rss_mb`, since it started."""

@@ -47,6 +47,9 @@ class Program:
         """Any of `queries`, `hits` and `misses` since it started. Raises OSError if it does not say."""
         return {}
 
+    def on_ready(self) -> None:
+        """Called each time that a new process first answers."""
+
     def config(self) -> str:
         path = self.plan.settings.config
         return self.generate_config() if path is None else self.fill(read_config(path))

@@ -1,0 +1,62 @@
+"""Making one lab run, short, and reading it."""
+
+import json
+
+from dnspath.analysis.summary import summarize
+from dnspath.conclude import conclude
+from dnspath.lab.measure import check, measure
+from dnspath.results.folder import create_run
+from dnspath.scenario.files import choose_variants, load_scenario
+from dnspath.scenario.model import RunSpec, overlay
+
+EMBEDDED = {"cluster_dns": {"server": "embedded"}}
+
+
+def spec_of(scenario="default", variant="direct", **changes):
+    """`changes` go on top of the variant. Timeouts are a second, unless they say otherwise."""
+    loaded = load_scenario(scenario)
+    spec = loaded.run_spec(choose_variants(loaded, [variant])[0], {}, 1)
+    values = json.loads(spec.model_dump_json(exclude_unset=True))
+    values = overlay(
+        values, {"pod": {"options": [*spec.pod.options, "timeout:1"]}, "load": {"rate": 100, "duration": 1}}
+    )
+    return RunSpec.model_validate(overlay(values, changes))
+
+
+class Run:
+    """The summary's keys are attributes."""
+
+    def __init__(self, parent, scenario="default", variant="direct", *, troubled=False, **changes):
+        spec = spec_of(scenario, variant, **changes)
+        check([spec])
+        self.path = create_run(parent, spec.model_dump(mode="json"), place="lab")
+        measure(spec, self.path)
+        stored = conclude(self.path)
+        self.__dict__.update(summarize(stored))
+        self.manifest = stored.manifest
+        self.rows, self.counters = (stored.table(name).to_pandas() for name in ("lookups", "counters"))
+        self.rows["at_s"] = (self.rows.start_us - self.manifest["window"]["start_us"]) / 1e6
+        # A busy machine may make the generator late, which changes no count.
+        self.troubles = [problem for problem in self.problems if "behind" not in problem]
+        assert self.lookups and (troubled or not self.troubles), self.troubles
+
+    def of_class(self, name_class):
+        rows = self.rows[self.rows.name_class == name_class]
+        assert len(rows)
+        return rows
+
+    def between(self, first_s, last_s=float("inf")):
+        rows = self.rows[self.rows.at_s.between(first_s, last_s)]
+        assert len(rows)
+        return rows
+
+    def dropped(self, fault):
+        return self.manifest["faults"][fault]["dropped"]
+
+    def span_s(self, fault):
+        """When it really started and ended, from the load's start."""
+        times = (self.manifest["faults"][fault][key] for key in ("start_us", "end_us"))
+        return [time and (time - self.manifest["window"]["start_us"]) / 1e6 for time in times]
+
+    def server(self, name):
+        return self.manifest["servers"][name]

@@ -1,0 +1,147 @@
+"""Each bundled failure shows its symptom, and each fix its absence or the remainder that docs/failures.md states."""
+
+import functools
+
+import pytest
+
+from tests.lab.runs import Run
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+def shortened(parent, scenario, **load):
+    return functools.partial(Run, parent, scenario, load={"capture": False, "drain": 3, **load})
+
+
+def assert_healthy(run):
+    assert (run.stalled, run.failed) == (0, 0)
+
+
+def assert_only_external_names_fail(run):
+    assert run.of_class("external").failed.all() and not run.of_class("service").failed.any()
+
+
+def test_cloud_resolver(tmp_path):
+    make = shortened(tmp_path, "cloud-resolver", rate=40)
+    for variant in ("direct", "masquerade-except"):
+        run = make(variant)
+        assert_only_external_names_fail(run)
+        assert run.dropped("upstream-subnet-only") and run.server("upstream")["queries"] == 0
+    assert make("pod-asks-resolver").of_class("external").stalled.all()
+    assert_healthy(make("masquerade-upstream"))
+
+
+def test_forwarding_loop(tmp_path):
+    make = shortened(tmp_path, "forwarding-loop", rate=30)
+    crashed = make("stub-crashes")
+    assert crashed.failed == crashed.lookups and "forwards to itself" in str(crashed.manifest["notes"])
+    for variant in ("stub-loops", "service-loops"):
+        run = make(variant)
+        assert_only_external_names_fail(run)
+        assert 2 * run.queries < run.server("dns-1")["queries"] + run.server("dns-2")["queries"] < 50 * run.queries
+    assert_healthy(make("real-file"))
+
+
+def test_stale_resolv_conf(tmp_path):
+    make = shortened(tmp_path, "stale-resolv-conf", rate=40, duration=4)
+    # Names that are never cached, since real CoreDNS keeps any answer for five seconds.
+    changes = {"names": ["cart", "{unique}.example.com"], "lab": {"faults": {"upstream-moves": {"start": 1}}}}
+    stale = make("copied-file", **changes)
+    after = stale.between(stale.span_s("upstream-moves")[0])
+    assert not stale.between(0, 0.5).failed.any() and (after.failed == (after.name_class == "unique")).all()
+    assert not make("host-forwarder", **changes).between(3).failed.any()
+
+
+def test_conntrack_race(tmp_path):
+    make = shortened(tmp_path, "conntrack-race", duration=1.5, drain=6)
+    often = {"faults": {"race": {"lose": "10%"}}}
+    today = make("this-kernel")
+    assert_healthy(today)
+    assert today.conntrack["clash_resolve"] > today.lookups and not today.manifest["faults"]["race"]["imitated"]
+    old = make("old-kernel", lab=often)
+    assert old.stalled > 0.1 * old.lookups and old.manifest["faults"]["race"]["imitated"]
+    assert make("reopen-musl", lab=often).stalled > 0.1 * old.lookups
+    assert make("delay-aaaa", lab=often).stalled < old.stalled / 2
+    for variant in ("reopen", "use-vc"):
+        assert_healthy(make(variant, lab=often))
+    assert not make("nodelocal", lab=often).of_class("service").stalled.any()
+
+
+def test_snat_ports(tmp_path):
+    make = shortened(tmp_path, "snat-ports", rate=150, duration=1.5)
+    for variant in ("collisions", "collisions-random-fully"):
+        run = make(
+            variant,
+            lab={"masquerade": {"ports": 1500}, "faults": {"race": {"hold": "100ms"}}},
+            pod={"profile": "glibc", "options": ["timeout:1", "single-request-reopen"]},
+        )
+        assert run.conntrack["insert_failed"] and run.stalled
+    few = {"masquerade": {"ports": 64}}
+    for variant in ("exhaustion", "exhaustion-random-fully"):
+        run = make(variant, lab=few)
+        assert run.conntrack["insert_failed"] > run.lookups and run.failed > run.lookups / 2
+    assert_healthy(make("nodelocal", lab=few))
+
+
+def test_conntrack_full(tmp_path):
+    make = shortened(tmp_path, "conntrack-full", duration=5)
+    early = {"faults": {"full-conntrack": {"start": 0, "end": 2}}}
+    full = make("real-table", lab=early, load={"duration": 3, "capture": False})
+    assert full.conntrack["peak_entries"] >= full.conntrack["limit"] and full.conntrack["drop"] and full.stalled
+    assert not full.between(full.span_s("full-conntrack")[1]).stalled.any()
+    cached = make("real-table-nodelocal", lab={"faults": {"full-conntrack": {"start": 0.5, "end": 6}}})
+    assert cached.conntrack["peak_entries"] > 10_000 and cached.stalled < cached.lookups / 10
+
+    make, small = (
+        shortened(tmp_path, "conntrack-full", rate=50, duration=4),
+        {"faults": {"small-conntrack": {"entries": 300}}},
+    )
+    run = make("small-table", lab=small)
+    assert run.failed and run.dropped("small-conntrack") and run.manifest["faults"]["small-conntrack"]["imitated"]
+    for variant in ("small-table-short-timeout", "small-table-nodelocal"):
+        assert_healthy(make(variant, lab=small))
+
+
+def test_bursty_loss(tmp_path):
+    make = shortened(tmp_path, "bursty-loss", rate=200, duration=2, drain=10)
+    often = {"faults": {"loss": {"share": "2%"}}}
+    direct, short = make("direct", lab=often, pod={"options": ["timeout:2"]}), make("timeout-1", lab=often)
+    assert direct.dropped("loss") >= 8 and direct.stalled and short.stalled
+    assert direct.rows[direct.rows.stalled].latency_us.min() >= 2e6 > short.rows[short.rows.stalled].latency_us.min()
+    for variant in ("use-vc", "nodelocal"):
+        assert_healthy(make(variant, lab=often))
+
+
+def test_ndots(tmp_path):
+    make = shortened(tmp_path, "ndots", duration=2)
+    runs = {variant: make(variant) for variant in ("ndots-5", "ndots-2", "final-dot", "in-process-cache")}
+    queries = {variant: set(run.of_class("external").queries) for variant, run in runs.items()}
+    assert queries == {"ndots-5": {10}, "ndots-2": {2}, "final-dot": {2}, "in-process-cache": {0, 10}}
+    assert runs["ndots-5"].of_class("external").latency_us.min() >= 5000
+    assert not any(run.failed for run in runs.values())
+
+
+def test_upstream_limits(tmp_path):
+    make = shortened(tmp_path, "upstream-limits", rate=100, duration=2, arrivals="even")
+    lower = {"faults": {"upstream-limit": {"rate": 256}}}
+    limited, dotted = (make(variant, lab=lower) for variant in ("packet-limit", "packet-limit-final-dot"))
+    assert limited.of_class("unique").stalled.any() and not limited.of_class("service").stalled.any()
+    assert dotted.dropped("upstream-limit") < limited.dropped("upstream-limit") / 3
+
+    slower = {"faults": {"delay": {"by": "700ms"}}}
+    few, many = (make(variant, lab=slower, pod={"options": []}) for variant in ("slots-150", "slots-1500"))
+    assert few.failed > few.lookups / 10 and not few.stalled
+    assert_healthy(many)
+
+
+def test_restarts(tmp_path):
+    make = shortened(tmp_path, "restarts", rate=400, duration=5)
+    death = {"faults": {"replica-dies": {"start": 2}}}
+    stale, flushed = (make(variant, lab=death) for variant in ("stale-entries", "flushed-entries"))
+    assert stale.between(3.5).stalled.any() and flushed.between(2, 2.5).stalled.any()
+    assert not flushed.between(3.5).stalled.any()
+
+    make, restart = shortened(tmp_path, "restarts", duration=4), {"faults": {"restart": {"start": 0.5, "end": 1.5}}}
+    alone, helped = (make(variant, lab=restart) for variant in ("cache-restarts", "second-nameserver"))
+    assert alone.failed and not alone.between(alone.span_s("restart")[1]).failed.any()
+    assert not helped.failed and helped.server("cache")["queries"] > helped.lookups
