@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dnspath.errors import InputError
 from dnspath.packets.copies import Place, Trail
-from dnspath.packets.decode import Decoder
-from dnspath.packets.exchange import Gaps
+from dnspath.packets.decode import DNS_PORT, Decoder
+from dnspath.packets.exchange import Gaps, Kin
 from dnspath.packets.files import CaptureFile
 from dnspath.packets.links import numbered_interface
+from dnspath.packets.messages import read_messages
 from dnspath.packets.text import address_text, question_of, question_text
 
-_SAMPLE = 2000
+_SAMPLE_SIZE, _SAMPLE_EVERY = 2000, 256
 
 Ask = tuple[int, str, str | None]
 """The id, name and type, which no hop changes."""
@@ -51,13 +54,23 @@ class PointView:
         self._absent = False
         self._interfaces = {numbered_interface(int(index)): name for index, name in facts.get("interfaces", {}).items()}
 
-    def read(self, ids: set[bytes], wanted: Callable[[Ask], bool]) -> None:
-        """`ids` is a quick first test."""
-        collector = _Collector(self, ids, wanted)
+    def read(self, asks: set[Ask], sample_size: int = 0) -> None:
+        """Collects the sightings of `asks`, to which it adds a sample of other queries: the first, then a spread."""
+        collector = _Collector(self, asks, sample_size)
+        ids = np.zeros(1 << 16, bool)
+        ids[[ask[0] for ask in asks]] = True
+        ids[::_SAMPLE_EVERY] |= sample_size > 0
         file = CaptureFile(self.path)
         try:
-            for time_us, packet, collector.place in file:
-                collector.decoder.feed(time_us, packet)
+            for frames in file:
+                messages, unusual = read_messages(frames, frozenset([DNS_PORT]))
+                if file.frames == len(frames):
+                    ids[messages.id[: sample_size // 2]] = True
+                rows = np.union1d(messages.frame[ids[messages.id]], unusual)
+                columns = (column[rows].tolist() for column in (frames.time_us, frames.start, frames.end, frames.place))
+                for time_us, start, end, place in zip(*columns, strict=True):
+                    collector.place = frames.places[place]
+                    collector.decoder.feed(time_us, frames.data[start:end])
         except InputError:
             self._absent = True
         if file.ends_badly:
@@ -97,20 +110,24 @@ class PointView:
 class _Collector:
     """A `decode.Sink` that keeps every sighting of the wanted queries."""
 
-    def __init__(self, view: PointView, ids: set[bytes], wanted: Callable[[Ask], bool]) -> None:
-        self._view, self._ids, self._wanted = view, ids, wanted
+    def __init__(self, view: PointView, asks: set[Ask], sample_size: int) -> None:
+        self._view, self._asks, self._room = view, asks, sample_size
         self.decoder = Decoder(self)
         self.place: Place | None = None
 
-    def query(self, now_us: int, client: bytes, server: bytes, message: bytes, trail: Trail | None) -> bool:
-        return message[:2] in self._ids and self._keep(self._view.queries, now_us, client, server, message)
+    def query(
+        self, now_us: int, client: bytes, server: bytes, message: bytes, trail: Trail | None, kin: Kin | None
+    ) -> bool:
+        if self._room and (ask := _ask(message)) not in self._asks:
+            self._asks.add(ask)
+            self._room -= 1
+        return self._keep(self._view.queries, now_us, client, server, message)
 
     def reply(self, now_us: int, client: bytes, server: bytes, message: bytes) -> bool:
-        return message[:2] in self._ids and self._keep(self._view.replies, now_us, client, server, message)
+        return self._keep(self._view.replies, now_us, client, server, message)
 
     def refusal(self, now_us: int, client: bytes, server: bytes, quoted: bytes, is_reply: bool, reason: str) -> bool:
-        wanted = not is_reply and quoted[:2] in self._ids
-        return wanted and self._keep(self._view.refusals, now_us, client, server, quoted, reason)
+        return not is_reply and self._keep(self._view.refusals, now_us, client, server, quoted, reason)
 
     def repeated_segment(self, now_us: int) -> None:
         pass
@@ -124,30 +141,18 @@ class _Collector:
         message: bytes,
         refusal: str | None = None,
     ) -> bool:
-        ask = int.from_bytes(message[:2]), *question_text(question_of(message))
-        if self._wanted(ask):
+        if (ask := _ask(message)) in self._asks:
             place = self._view.named(self.place)
             into[ask].append(Sighting(now_us, place, client, address_text(server), self.decoder.ident, refusal))
         return True
 
 
+def _ask(message: bytes) -> Ask:
+    return int.from_bytes(message[:2]), *question_text(question_of(message))
+
+
 def read_points(views: Sequence[PointView], asks: set[Ask]) -> None:
     """Collects the sightings of `asks`, and of a sample of the clients' other queries, for `calibrate`."""
     asks = set(asks)
-    room = 0
-
-    def wanted_or_sampled(ask: Ask) -> bool:
-        nonlocal room
-        if ask not in asks and room and (room > _SAMPLE // 2 or not ask[0] % 64):  # the first, then spread out
-            asks.add(ask)
-            room -= 1
-        return ask in asks
-
-    for view in views:
-        if view.role == "client":
-            room = _SAMPLE
-            view.read({number.to_bytes(2) for number in range(1 << 16)}, wanted_or_sampled)
-    ids = {ask[0].to_bytes(2) for ask in asks}
-    for view in views:
-        if view.role != "client":
-            view.read(ids, asks.__contains__)
+    for view in sorted(views, key=lambda view: view.role != "client"):
+        view.read(asks, _SAMPLE_SIZE if view.role == "client" else 0)

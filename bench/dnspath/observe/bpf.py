@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dnspath.packets.decode import DNS_PORT, FRAGMENT, GENEVE_PORT, ICMP, ICMPV6, IP_IN_IP, TCP, UDP, VXLAN_PORTS
-from dnspath.packets.links import PACKET_OUTGOING
+from dnspath.packets.links import IP_TYPES, PACKET_OUTGOING
 from dnspath.packets.writer import SNAP_BYTES
 
-IPV4, IPV6 = 0x0800, 0x86DD
+IPV4, IPV6 = IP_TYPES
 LOOPBACK_LINK = 772
 _WORD, _HALF, _BYTE = 0x20, 0x28, 0x30  # load from a fixed offset
 _HALF_AT_X, _BYTE_AT_X, _X_IS_HEADER_LENGTH, _X_IS = 0x48, 0x50, 0xB1, 0x01

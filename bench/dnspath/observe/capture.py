@@ -10,9 +10,9 @@ from pathlib import Path
 from dnspath.observe.child import Orders, inside
 from dnspath.observe.plan import CapturePlan
 from dnspath.observe.point import Point
-from dnspath.observe.ring import HANDED_OVER_WITHIN_S
 from dnspath.results.recorder import Recorder, now_us, read_load_facts
 
+_READ_EVERY_S = 0.1  # a batch costs a millisecond however small
 _FLUSH_EVERY_S = 0.5
 _LAST_REPLIES_S = 0.02
 _ONGOING_LAST_REPLIES_S = 2.0  # CoreDNS waits this long for an upstream
@@ -55,8 +55,8 @@ class _Watch:
         if time.monotonic() >= self._flush_at_s:
             self._flush_at_s = time.monotonic() + _FLUSH_EVERY_S
             self.flush()
-        if not waiting:
-            time.sleep(HANDED_OVER_WITHIN_S / 2)
+        if not any(point.socket.has_block for point in self._points):
+            time.sleep(_READ_EVERY_S)
 
     def flush(self) -> None:
         for point in self._points:

@@ -139,6 +139,7 @@ class Observers:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 pass_fds=[plan.netns_descriptor for plan in plans if plan.netns_descriptor is not None],
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # numpy would start one for each core
                 start_new_session=True,  # Ctrl-C must not end the watching before the load has drained
             )
         self._children.append(_Child(name, process, log))

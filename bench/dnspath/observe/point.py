@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import itertools
 import json
 import re
 import socket
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dnspath.observe.bpf import LOOPBACK_LINK
 from dnspath.observe.plan import ALL_INTERFACES, CapturePlan
-from dnspath.observe.ring import RingSocket, read_source
+from dnspath.observe.ring import RingSocket
 from dnspath.observe.selection import query_test
 from dnspath.observe.table import links_up
 from dnspath.packets.copies import Place
-from dnspath.packets.decode import Decoder
 from dnspath.packets.exchange import Loss
-from dnspath.packets.links import direction_of, numbered_interface
+from dnspath.packets.frames import Column, Frames
+from dnspath.packets.links import Places, direction_of, numbered_interface
 from dnspath.packets.matching import Matcher
 from dnspath.packets.rows import loss_row, servers_text
+from dnspath.packets.sieve import Sieve
 from dnspath.packets.text import is_own_address
-from dnspath.packets.writer import PcapWriter, cooked_header
+from dnspath.packets.writer import PcapWriter
 from dnspath.results.layout import CAPTURES, PARTS
 from dnspath.results.recorder import Recorder, now_us
 
@@ -62,15 +64,14 @@ class Point:
         )
         self._addresses = _own_addresses()
         self._names = dict(socket.if_nameindex())
-        wants = query_test(plan)
-        self.matcher = Matcher(self._report, wants=wants)
-        self._decoder = Decoder(self.matcher, only_known_tcp=wants is not None)
+        self.matcher = Matcher(self._report, selective=plan.only_ttl is not None, wants=query_test(plan))
+        self._sieve = Sieve(self.matcher)
         stem = re.sub(r"[^A-Za-z0-9_.-]", "_", plan.point)
         self._pcap_name = f"{CAPTURES}/{stem}.pcap"
-        self._pcap = PcapWriter(run_dir / self._pcap_name, plan.cap_bytes)
+        self._pcap = PcapWriter(run_dir / self._pcap_name, plan.cap_bytes, now_us())
         self._open_rows = run_dir / PARTS / f"losses.open-{stem}.jsonl"
         self._recorder = Recorder(run_dir, f"capture {plan.point}")
-        self._sources: dict[bytes, tuple[bytes, Place | None]] = {}
+        self._places = Places()
         self._seen_interfaces: dict[str, str] = {}
         self._rows: list[dict[str, Any]] = []
         self._rows_reported = 0
@@ -80,24 +81,24 @@ class Point:
         self._began_us = self._checked_us = self._read_until_us = now_us()
 
     def read(self) -> None:
-        """Reads the block of packets that the socket has ready."""
-        packets = self.socket.take_block()
+        """Reads packets that the socket has ready."""
+        data, start, details = self.socket.take()
         self.count_taken()
-        feed, pcap, sources = self._decoder.feed, self._pcap, self._sources
-        for time_us, packet, wire_bytes, source in packets:
-            header, place = sources.get(source) or self._learn_source(source)
-            if feed(time_us, packet, place) and not pcap.ended_us:
-                pcap.add(time_us, header, packet, wire_bytes)
-        self.packets_read += len(packets)
-        if packets:
-            self._read_until_us = packets[-1][0]
+        if not len(start):
+            return
+        time_us = details["seconds"].astype(np.int64) * 1_000_000 + details["nanoseconds"] // 1000
+        sources = details["interface"].astype(np.int64) << 8 | details["packet_type"]
+        place = self._places.number(sources, lambda row: self._place(details[row]))
+        frames = Frames(data, time_us, start, start + details["size"], place, self._places.all)
+        self._pcap.add(frames, details, np.flatnonzero(self._sieve.feed(frames)))
+        self.packets_read += len(frames)
+        self._read_until_us = int(time_us[-1])
 
     def flush(self) -> None:
         """Writes everything so far, so that the folder is right even if this is the last call."""
         if self.count_taken() <= self.packets_read:
             self._read_until_us = self._checked_us
         self.matcher.tick(self._read_until_us)
-        self._pcap.flush(self._read_until_us)
         self._write_open_rows()
         self._recorder.append("losses", self._rows)
         self._rows.clear()
@@ -120,14 +121,14 @@ class Point:
         self._checked_us = before_us
         return self._packets_taken
 
-    def _learn_source(self, source: bytes) -> tuple[bytes, Place | None]:
-        protocol, index, link_type, packet_type = read_source(source)
+    def _place(self, packet: Column) -> Place | None:
+        index = int(packet["interface"])
         if index not in self._names and self.plan.netns_descriptor is None:
             self._names = dict(socket.if_nameindex())  # a new pod's link
-        name = self._seen_interfaces[str(index)] = self._names.get(index) or numbered_interface(index)
-        place = Place(name, direction_of(packet_type)) if self._sees_copies and link_type != LOOPBACK_LINK else None
-        self._sources[source] = cooked_header(protocol, index, link_type, packet_type), place
-        return self._sources[source]
+        name = self._seen_interfaces.setdefault(str(index), self._names.get(index) or numbered_interface(index))
+        if self._sees_copies and packet["link_type"] != LOOPBACK_LINK:
+            return Place(name, direction_of(int(packet["packet_type"])))
+        return None
 
     def _report(self, loss: Loss) -> None:
         if self._is_listed(loss):
@@ -140,13 +141,13 @@ class Point:
 
     def _row(self, loss: Loss) -> dict[str, Any]:
         warmup = not self.matcher.is_counted(loss.query)
-        return {**loss_row(loss, self._decoder.copies), "point": self.plan.point, "warmup": warmup}
+        return {**loss_row(loss, self._sieve.decoder.copies), "point": self.plan.point, "warmup": warmup}
 
     def _write_open_rows(self) -> None:
         """A loss is final only when no reply can come. Until then it is in a file that is written afresh each time."""
         if self.plan.role != "client":
             return
-        losses = itertools.islice(filter(self._is_listed, self.matcher.troubles.losses_so_far()), _MAX_OPEN_ROWS)
+        losses = filter(self._is_listed, self.matcher.troubles.losses_so_far(_MAX_OPEN_ROWS))
         lines = "".join(json.dumps(self._row(loss)) + "\n" for loss in losses)
         unfinished = self._open_rows.with_name(f".{self._open_rows.name}")
         try:

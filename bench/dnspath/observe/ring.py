@@ -9,31 +9,42 @@ import socket
 import struct
 from collections.abc import Sequence
 
+import numpy as np
 from scapy.data import ETH_P_ALL, SO_ATTACH_FILTER, SOL_PACKET
 from scapy.libs.structures import bpf_insn, sock_fprog
 from scapy.supersocket import SuperSocket
 
 from dnspath.linux import libc
 from dnspath.observe.bpf import dns_filter
+from dnspath.packets.frames import PADDING, Column, cut
 
-HANDED_OVER_WITHIN_S = 0.05
+_HANDED_OVER_WITHIN_MS = 100
 _PACKET_RX_RING, _PACKET_STATISTICS, _PACKET_VERSION, _TPACKET_V3 = 5, 6, 10, 2
 _BLOCK_BYTES = 256 << 10
 _FRAME_BYTES = 2048  # the kernel checks it, though this version of the ring packs packets as they come
 _STATUS_AT = 8
-_BLOCK = struct.Struct("=8xIII").unpack_from  # status, packets, and the first one's offset
-# tpacket3_hdr, then of the sockaddr_ll behind it the protocol, interface, link type and packet type.
-_PACKET = struct.Struct("=IIIII6xH22x9s").unpack_from
-_SOURCE = struct.Struct("=2sIHB")
-
-Captured = tuple[int, bytes, int, bytes]
-"""The kernel's time in microseconds, the IP packet, its size on the wire, and its source for `read_source`."""
-
-
-def read_source(source: bytes) -> tuple[int, int, int, int]:
-    """The protocol, the interface's index, its link type, and the packet's type."""
-    protocol, index, link_type, packet_type = _SOURCE.unpack(source)
-    return int.from_bytes(protocol), index, link_type, packet_type
+_BLOCK = struct.Struct("=8xIIII").unpack_from  # status, packets, the first one's offset, and bytes used
+_NEXT = struct.Struct("=I").unpack_from
+# tpacket3_hdr, and the sockaddr_ll behind it.
+_DETAILS = np.dtype(
+    {
+        "names": [
+            "seconds",
+            "nanoseconds",
+            "size",
+            "wire_bytes",
+            "network",
+            "protocol",
+            "interface",
+            "link_type",
+            "packet_type",
+        ],
+        "formats": ["u4", "u4", "u4", "u4", "u2", ">u2", "i4", "u2", "u1"],
+        "offsets": [4, 8, 12, 16, 26, 50, 52, 56, 58],
+        "itemsize": 64,
+    }
+)
+_BLOCKS_AT_ONCE = 16
 
 
 class RingSocket(SuperSocket):
@@ -48,14 +59,15 @@ class RingSocket(SuperSocket):
         super().__init__(socket.AF_PACKET, socket.SOCK_DGRAM, 0, iface=",".join(interfaces) or "any")
         self.closed = False
         program = dns_filter(indexes if len(indexes) > 1 else (), only_ttl)
-        instructions = (bpf_insn * len(program))(*program)
+        instructions = (bpf_insn * len(program))(*(bpf_insn(*instruction) for instruction in program))
         pointer = ctypes.cast(instructions, ctypes.POINTER(bpf_insn))
         self.ins.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, bytes(sock_fprog(len(program), pointer)))
         self.ins.setsockopt(SOL_PACKET, _PACKET_VERSION, _TPACKET_V3)
         self._blocks = ring_bytes // _BLOCK_BYTES
         size = self._blocks * _BLOCK_BYTES
-        timeout_ms = round(HANDED_OVER_WITHIN_S * 1000)
-        request = struct.pack("=7I", _BLOCK_BYTES, self._blocks, _FRAME_BYTES, size // _FRAME_BYTES, timeout_ms, 0, 0)
+        request = struct.pack(
+            "=7I", _BLOCK_BYTES, self._blocks, _FRAME_BYTES, size // _FRAME_BYTES, _HANDED_OVER_WITHIN_MS, 0, 0
+        )
         self.ins.setsockopt(SOL_PACKET, _PACKET_RX_RING, request)
         self._ring = mmap.mmap(self.ins.fileno(), size)
         self._next_block = 0
@@ -70,20 +82,23 @@ class RingSocket(SuperSocket):
         """False while the kernel is still filling the next one."""
         return bool(_BLOCK(self._ring, self._next_block * _BLOCK_BYTES)[0] & 1)
 
-    def take_block(self) -> list[Captured]:
-        ring, start = self._ring, self._next_block * _BLOCK_BYTES
-        _, count, offset = _BLOCK(ring, start)
-        packets, at = [], start + offset
-        for _ in range(count):
-            step, seconds, nanoseconds, size, wire_bytes, network, source = _PACKET(ring, at)
-            network += at
-            packets.append(
-                (seconds * 1_000_000 + nanoseconds // 1000, ring[network : network + size], wire_bytes, source)
-            )
-            at += step
-        ring[start + _STATUS_AT : start + _STATUS_AT + 4] = bytes(4)
-        self._next_block = (self._next_block + 1) % self._blocks
-        return packets
+    def take(self) -> tuple[bytes, Column, Column]:
+        """The ready blocks' bytes, where in them each IP packet starts, and what the kernel says of it."""
+        blocks, headers, taken = [], [], 0
+        while self.has_block and len(blocks) < _BLOCKS_AT_ONCE:
+            start = self._next_block * _BLOCK_BYTES
+            _, count, at, used = _BLOCK(self._ring, start)
+            block = self._ring[start : start + used]
+            self._ring[start + _STATUS_AT : start + _STATUS_AT + 4] = bytes(4)  # hands it back
+            self._next_block = (self._next_block + 1) % self._blocks
+            for _ in range(count):
+                headers.append(taken + at)
+                at += _NEXT(block, at)[0]
+            blocks.append(block)
+            taken += len(block)
+        data, header_at = b"".join([*blocks, PADDING]), np.array(headers, np.int64)
+        details = cut(data, header_at, _DETAILS.itemsize).view(_DETAILS)[:, 0]
+        return data, header_at + details["network"], details
 
     def take_statistics(self) -> tuple[int, int]:
         """How many packets went into the ring since the last call, and how many found it full."""

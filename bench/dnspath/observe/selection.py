@@ -33,9 +33,9 @@ def _name_test(names: Iterable[str]) -> Callable[[str], bool]:
 
 
 def query_test(plan: CapturePlan) -> Callable[[bytes, bytes], bool] | None:
-    """Says, of a server and a question, whether the query is wanted. None if all traffic is."""
+    """Says, of a server and a question, whether the query is wanted. None if all that the kernel passes is."""
     if plan.only_ttl is not None:
-        return lambda server, question: True  # the kernel has chosen already
+        return None
     servers = {address_bytes(server) for server in plan.servers}
     if plan.only_names is None:
         return (lambda server, question: server in servers) if servers else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dnspath.packets.text import address_text
 
-_COPY_WITHIN_US = 100_000
+COPY_WITHIN_US = 100_000
 _UNNAMED_COPY_WITHIN_US = 1_000
 _TRANSLATION_KEPT_US = 30_000_000
 _MAX_REMEMBERED = 50_000
@@ -109,7 +109,7 @@ class Copies:
 
     @staticmethod
     def _is_copy(trail: Trail, place: Place, gap_us: int) -> bool:
-        if gap_us > _COPY_WITHIN_US or len(trail) >= _MAX_TRAIL:
+        if gap_us > COPY_WITHIN_US or len(trail) >= _MAX_TRAIL:
             return False
         for step in trail:
             if step.place == place:
@@ -117,13 +117,13 @@ class Copies:
         return True
 
     def _prune(self, now_us: int) -> None:
-        recent = [item for item in self._seen.items() if now_us - item[1][0] <= _COPY_WITHIN_US]
+        recent = [item for item in self._seen.items() if now_us - item[1][0] <= COPY_WITHIN_US]
         self._seen = dict(recent[-_MAX_REMEMBERED // 2 :])
         # A translation whose reply has passed is finished with, unless it is a TCP connection's.
         open_ones = [
             (flow, (seen_us, trail))
             for flow, (seen_us, trail) in self._translated.items()
             if now_us - seen_us
-            <= (_COPY_WITHIN_US if trail[-1].is_reply and not len(flow) % 2 else _TRANSLATION_KEPT_US)
+            <= (COPY_WITHIN_US if trail[-1].is_reply and not len(flow) % 2 else _TRANSLATION_KEPT_US)
         ]
         self._translated = dict(open_ones[-_MAX_REMEMBERED:])

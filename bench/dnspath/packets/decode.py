@@ -1,4 +1,4 @@
-"""From IP packets to DNS messages. Reads the headers itself, since scapy dissects some 6,000 packets a second."""
+"""From any one IP packet to DNS messages. Reads the headers itself: scapy dissects some 6,000 packets a second."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 from dnspath.packets.copies import Copies, Place, Trail
+from dnspath.packets.exchange import Kin
 from dnspath.packets.fragments import Fragments
 from dnspath.packets.links import ethernet_payload
 from dnspath.packets.streams import ACK, Streams
@@ -35,7 +36,9 @@ _ICMP_REASONS = {
 class Sink(Protocol):
     """`client` is an endpoint as `text.split_endpoint` reads it. A true result means that the packet matters."""
 
-    def query(self, now_us: int, client: bytes, server: bytes, message: bytes, trail: Trail | None) -> bool: ...
+    def query(
+        self, now_us: int, client: bytes, server: bytes, message: bytes, trail: Trail | None, kin: Kin | None
+    ) -> bool: ...
 
     def reply(self, now_us: int, client: bytes, server: bytes, message: bytes) -> bool: ...
 
@@ -101,23 +104,24 @@ class Decoder:
         if end - at < 20:  # too small for a DNS header, so no resolver would take it
             return False
         if message[2] & 0x80:
-            if source_port not in self._ports:
-                return False
             client = destination + packet[at + 2 : at + 4]
-            if place and not self.copies.first_sight(
-                (self.ident, message[:48]), client + source + message[:2], source, True, place, now_us
-            ):
-                return True
-            return self._sink.reply(now_us, client, source, message)
-        if destination_port not in self._ports:
-            return False
-        client, trail = source + packet[at : at + 2], None
+            return source_port in self._ports and self.datagram(now_us, client, source, message, place)
+        client = source + packet[at : at + 2]
+        return destination_port in self._ports and self.datagram(now_us, client, destination, message, place)
+
+    def datagram(
+        self, now_us: int, client: bytes, server: bytes, message: bytes, place: Place | None, kin: Kin | None = None
+    ) -> bool:
+        """Takes one DNS message that came by UDP, in the packet that `ident` is of."""
+        is_reply, trail = message[2] >= 0x80, None
         if place:
-            flow = client + destination + message[:2]
-            trail = self.copies.first_sight((self.ident, message[:48]), flow, destination, False, place, now_us)
+            flow = client + server + message[:2]
+            trail = self.copies.first_sight((self.ident, message[:48]), flow, server, is_reply, place, now_us)
             if not trail:
                 return True
-        return self._sink.query(now_us, client, destination, message, trail)
+        if is_reply:
+            return self._sink.reply(now_us, client, server, message)
+        return self._sink.query(now_us, client, server, message, trail, kin)
 
     def _other(
         self, now_us: int, data: bytes, size: int, protocol: int, source: bytes, destination: bytes, place: Place | None
@@ -195,7 +199,7 @@ class Decoder:
         if len(message) < _ID_AND_FLAGS_BYTES or to_server == bool(message[2] & 0x80):
             return
         if to_server:
-            self._sink.query(now_us, client, server, message, None)
+            self._sink.query(now_us, client, server, message, None, None)
         else:
             self._sink.reply(now_us, client, server, message)
 

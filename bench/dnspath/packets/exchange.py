@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from dnspath.packets.copies import Trail, Verdict
 
+OTHER_SERVERS = b""  # stands in `by_server` for all those past its limit
+_MAX_SERVERS = 1000
 SHORTEST_TIMEOUT_US = 900_000  # no stub resolver can be set to wait under a second
 
 
@@ -26,8 +28,27 @@ class Counts:
     unmatched_responses: int = 0
     by_server: dict[bytes, int] = field(default_factory=dict)
 
+    def add_queries(self, server: bytes, count: int) -> None:
+        self.queries += count
+        if server not in self.by_server and len(self.by_server) >= _MAX_SERVERS:
+            server = OTHER_SERVERS
+        self.by_server[server] = self.by_server.get(server, 0) + count
+
     def totals(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "by_server"}
+
+
+class Kin(NamedTuple):
+    """What the sieve knows of a query from those that the matcher never saw. See `history.Kinship`."""
+
+    asker: int  # a hash of the host and the question
+    endpoint: int
+    partner_id: int
+    fanned_out: bool
+    repeats: int
+
+
+NO_KIN = Kin(0, 0, -1, False, 0)
 
 
 @dataclass(slots=True)
@@ -38,6 +59,7 @@ class Query:
     sent_us: int
     counts: Counts
     trail: Trail | None
+    kin: Kin
     partner: bytes | None = None  # the key of the A or AAAA that was sent with it
     fanned_out: bool = False  # it went to several servers at once, so one of them may stay silent
 

@@ -1,87 +1,116 @@
-"""Link layers: taking the IP packet out of a frame, and reading where it was seen."""
+"""Link layers: where in a frame the IP packet starts, and where the frame was seen."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 from dnspath.packets.copies import Place
+from dnspath.packets.frames import Column, among, mix, numbers
 
 ETHERNET, COOKED, COOKED_V2 = 1, 113, 276
 PACKET_OUTGOING = 4
-_IP_TYPES = (b"\x08\x00", b"\x86\xdd")
-_VLAN_TYPES = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")
+IP_TYPES = (0x0800, 0x86DD)
+_VLAN_TYPES = (0x8100, 0x88A8, 0x9100)
+_MAX_VLAN_TAGS = 4
+_MAX_PLACES = 100_000
+_TYPE_AND_PAYLOAD_AT = {ETHERNET: (12, 14), COOKED: (14, 16), COOKED_V2: (0, 20)}
 _HEADER_BYTES = {0: 4, 108: 4, 12: 0, 14: 0, 101: 0, 228: 0, 229: 0}  # BSD loopback and raw IP
-
-Unwrap = Callable[[bytes], tuple[bytes, Place | None]]
-"""Gives a frame's IP packet, empty if it holds none, and its place if the link layer spans interfaces."""
-
-
-def _payload(frame: bytes, kind: bytes, at: int) -> bytes:
-    while kind not in _IP_TYPES:
-        if kind not in _VLAN_TYPES:
-            return b""
-        kind, at = frame[at + 2 : at + 4], at + 4
-    return frame[at:]
-
-
-def ethernet_payload(frame: bytes) -> bytes:
-    return _payload(frame, frame[12:14], 14)
 
 
 def direction_of(packet_type: int) -> str:
     return "out" if packet_type == PACKET_OUTGOING else "in"
 
 
-@lru_cache(maxsize=4096)
-def _cooked_place(header: bytes) -> Place:
-    return Place(None, direction_of(int.from_bytes(header[:2])), header[6 : 6 + int.from_bytes(header[4:6])])
-
-
-@lru_cache(maxsize=4096)
-def _cooked_v2_place(header: bytes) -> Place:
-    return Place(numbered_interface(int.from_bytes(header[:4])), direction_of(int.from_bytes(header[6:])))
-
-
 def numbered_interface(index: int) -> str:
     return f"interface {index}"
 
 
-def _by_scapy(link_type: int) -> Unwrap | None:
-    """Slow, but it knows PPP, 802.11, NFLOG and many more."""
-    import logging
+def ethernet_payload(frame: bytes) -> bytes:
+    """The IP packet in a tunnel's frame, or nothing."""
+    at = 12
+    while int.from_bytes(frame[at : at + 2]) in _VLAN_TYPES:
+        at += 4
+    return frame[at + 2 :] if int.from_bytes(frame[at : at + 2]) in IP_TYPES else b""
 
-    logging.getLogger("scapy").setLevel(logging.CRITICAL)
-    import scapy.layers.all  # noqa: F401  (fills conf.l2types)
-    from scapy.config import conf
-    from scapy.layers.inet import IP
-    from scapy.layers.inet6 import IPv6
 
-    layer = conf.l2types.num2layer.get(link_type)
-    if layer is None:
-        return None
+def is_readable(link_type: int) -> bool:
+    return link_type in _TYPE_AND_PAYLOAD_AT or link_type in _HEADER_BYTES or _scapy_layer(link_type) is not None
 
-    def unwrap(frame: bytes) -> tuple[bytes, None]:
-        try:
-            packet = layer(frame)
-        except Exception:  # scapy raises anything on a damaged frame
-            return b"", None
-        inner = packet.getlayer(IP) or packet.getlayer(IPv6)
-        return (inner.original if inner else b""), None
 
-    return unwrap
+def ip_starts(link_type: int, data: bytes, start: Column, end: Column) -> Column:
+    """For a frame that holds no IP packet, its end."""
+    if link_type in _HEADER_BYTES:
+        return np.minimum(start + _HEADER_BYTES[link_type], end)
+    if link_type not in _TYPE_AND_PAYLOAD_AT:
+        spans = zip(start.tolist(), end.tolist(), strict=True)
+        return np.array([first + _dissect(link_type, data[first:last]) for first, last in spans], np.int64)
+    type_at, payload_at = _TYPE_AND_PAYLOAD_AT[link_type]
+    kind, at = numbers(data, start + type_at, ">u2"), start + payload_at
+    for _ in range(_MAX_VLAN_TAGS):
+        tagged = among(kind, _VLAN_TYPES)
+        if not tagged.any():
+            break
+        kind, at = np.where(tagged, numbers(data, at + 2, ">u2"), kind), at + 4 * tagged
+    return np.where(among(kind, IP_TYPES), np.minimum(at, end), end)
+
+
+class Places:
+    """Numbers the places of one capture. Number 0 is for a packet that cannot be seen twice."""
+
+    def __init__(self) -> None:
+        self.all: list[Place | None] = [None]
+        self._numbers: dict[Place | None, int] = {None: 0}
+
+    def number(self, keys: Column, describe: Callable[[int], Place | None]) -> Column:
+        """Rows with equal keys share a place, which `describe` reads from one of those rows."""
+        _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)
+        found = []
+        for place in map(describe, examples.tolist()):
+            if place not in self._numbers and len(self.all) < _MAX_PLACES:
+                self._numbers[place] = len(self.all)
+                self.all.append(place)
+            found.append(self._numbers.get(place, 0))
+        return np.array(found, np.int64)[kinds]
+
+    def of_cooked(self, link_type: int, data: bytes, start: Column, source: bytes = b"") -> Column:
+        """`source` tells apart the captures that one file has merged."""
+
+        def unnamed(row: int) -> Place:
+            header = data[start[row] : start[row] + 14]
+            address = header[6 : 6 + int.from_bytes(header[4:6])]
+            return Place(None, direction_of(int.from_bytes(header[:2])), source + header[:2] + address)
+
+        def numbered(row: int) -> Place:
+            header = data[start[row] : start[row] + 12]
+            return Place(numbered_interface(int.from_bytes(header[4:8])), direction_of(header[10]), source)
+
+        if link_type == COOKED:
+            return self.number(mix(numbers(data, start, ">u8"), numbers(data, start + 8, ">u4")), unnamed)
+        return self.number(numbers(data, start + 4, ">u8") >> np.uint64(8), numbered)
 
 
 @lru_cache
-def unwrapper(link_type: int) -> Unwrap | None:
-    """None for a link type that nothing here can read."""
-    if link_type == ETHERNET:
-        return lambda frame: (_payload(frame, frame[12:14], 14), None)
-    if link_type == COOKED:
-        return lambda frame: (_payload(frame, frame[14:16], 16), _cooked_place(frame[:14]))
-    if link_type == COOKED_V2:
-        return lambda frame: (_payload(frame, frame[:2], 20), _cooked_v2_place(frame[4:11]))
-    if link_type in _HEADER_BYTES:
-        size = _HEADER_BYTES[link_type]
-        return lambda frame: (frame[size:], None)
-    return _by_scapy(link_type)
+def _scapy_layer(link_type: int) -> Any:
+    """scapy is slow, but it knows PPP, 802.11 and many more."""
+    import importlib
+    import logging
+
+    logging.getLogger("scapy").setLevel(logging.CRITICAL)
+    for module in ("inet", "inet6", "ppp", "dot11", "pflog"):
+        importlib.import_module(f"scapy.layers.{module}")
+    from scapy.config import conf
+
+    return conf.l2types.num2layer.get(link_type)
+
+
+def _dissect(link_type: int, frame: bytes) -> int:
+    try:
+        packet = _scapy_layer(link_type)(frame)
+        inner = packet.getlayer("IP") or packet.getlayer("IPv6")
+        return frame.index(inner.original)
+    except Exception:  # no IP inside, or a damaged frame, on which scapy raises anything
+        return len(frame)

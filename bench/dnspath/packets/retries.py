@@ -2,62 +2,61 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from dnspath.packets.exchange import Exchange
-from dnspath.packets.text import split_endpoint
+from dnspath.packets.frames import Column
+from dnspath.packets.troubles import MAX_OPEN
 
-TICK_US = 100_000
 _EARLY_US, _LATE_US = 20_000, 100_000  # how far from its timeout a retry may come
-
-_Stalled = dict[bytes, dict[bytes, deque[Exchange]]]  # by question, then by host, oldest first
 
 
 class Retries:
     def __init__(self, timeouts_us: Sequence[int]) -> None:
-        self._timeouts_us = timeouts_us
-        self._by_tick: dict[int, list[Exchange]] = {}
-        self._due: dict[int, _Stalled] = {}  # by timeout
-        self.due_questions: set[bytes] = set()  # only these can be retries during this tick
+        self._waiting: dict[int, deque[Exchange]] = {timeout_us: deque(maxlen=MAX_OPEN) for timeout_us in timeouts_us}
 
     def expect(self, exchange: Exchange) -> None:
-        self._by_tick.setdefault(exchange.query.sent_us // TICK_US, []).append(exchange)
+        for waiting in self._waiting.values():
+            waiting.append(exchange)
 
-    def clear(self) -> None:
-        self._by_tick.clear()
+    def find(self, times_us: Column, askers: Column, endpoints: Column) -> Iterator[Exchange]:
+        """The stalled exchanges that these queries seem to retry. An asker is a host and a question."""
+        until_us = int(times_us.max())
+        due = {timeout_us: self._take_due(timeout_us, until_us) for timeout_us in self._waiting}
+        stalled_askers = {exchange.query.kin.asker for exchanges in due.values() for exchange in exchanges}
+        rows = np.flatnonzero(np.isin(askers, np.fromiter(stalled_askers, np.uint64))) if stalled_askers else []
+        asked: dict[int, list[tuple[int, int]]] = {}
+        for asker, time_us, endpoint in zip(
+            *(column[rows].tolist() for column in (askers, times_us, endpoints)), strict=True
+        ):
+            asked.setdefault(asker, []).append((time_us, endpoint))
+        for timeout_us, exchanges in due.items():
+            for exchange in exchanges:
+                candidates = asked.get(exchange.query.kin.asker)
+                if candidates and _claim(exchange, candidates, exchange.query.sent_us + timeout_us):
+                    yield exchange
+            unfinished = [
+                exchange for exchange in exchanges if exchange.query.sent_us + timeout_us + _LATE_US > until_us
+            ]
+            self._waiting[timeout_us].extendleft(reversed(unfinished))
 
-    def tick(self, now_us: int) -> None:
-        now = now_us // TICK_US
-        oldest = now - max(self._timeouts_us) // TICK_US - 2
-        self._by_tick = {tick: stalled for tick, stalled in self._by_tick.items() if oldest <= tick <= now}
-        self._due = {}
-        for timeout_us in self._timeouts_us:
-            then = now - timeout_us // TICK_US
-            for tick in (then - 1, then, then + 1):
-                for exchange in self._by_tick.get(tick, ()):
-                    if _awaits_retry(exchange):
-                        hosts = self._due.setdefault(timeout_us, {}).setdefault(exchange.query.question, {})
-                        hosts.setdefault(split_endpoint(exchange.query.client)[0], deque()).append(exchange)
-        self.due_questions = set().union(*self._due.values())
-
-    def claim(self, now_us: int, client: bytes, question: bytes) -> Exchange | None:
-        """The stalled exchange that this new query seems to retry."""
-        host = split_endpoint(client)[0]
-        for timeout_us, stalled in self._due.items():
-            candidates = stalled.get(question, {}).get(host)
-            while candidates:
-                query = candidates[0].query
-                overdue_us = now_us - query.sent_us - timeout_us
-                if overdue_us < -_EARLY_US or query.client == client:
-                    break
-                exchange = candidates.popleft()
-                if overdue_us <= _LATE_US and _awaits_retry(exchange):
-                    return exchange
-        return None
+    def _take_due(self, timeout_us: int, until_us: int) -> list[Exchange]:
+        waiting, due = self._waiting[timeout_us], []
+        while waiting and waiting[0].query.sent_us + timeout_us - _EARLY_US <= until_us:
+            due.append(waiting.popleft())
+        return due
 
 
-def _awaits_retry(exchange: Exchange) -> bool:
-    return (
-        len(exchange.sends) == 1 and exchange.sends[0].reply_us is None and not (exchange.retried or exchange.settled)
-    )
+def _claim(exchange: Exchange, candidates: list[tuple[int, int]], expected_us: int) -> bool:
+    if exchange.retried or len(exchange.sends) != 1 or exchange.query.fanned_out:
+        return False
+    until_us = min(expected_us + _LATE_US, exchange.sends[0].reply_us or expected_us + _LATE_US)
+    at = bisect.bisect_left(candidates, (expected_us - _EARLY_US, 0))
+    if at < len(candidates) and candidates[at][0] <= until_us and candidates[at][1] != exchange.query.kin.endpoint:
+        del candidates[at]
+        return True
+    return False

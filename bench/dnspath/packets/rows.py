@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dnspath.packets.copies import Copies, Verdict
-from dnspath.packets.exchange import Loss
-from dnspath.packets.matching import OTHER_SERVERS
+from dnspath.packets.exchange import OTHER_SERVERS, Loss
 from dnspath.packets.text import address_text, question_text, split_endpoint
 
 _NO_REPLY = Verdict("unknown", "no reply was seen; one capture cannot tell whether the query or the reply was lost")

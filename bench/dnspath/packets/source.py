@@ -15,7 +15,7 @@ from typing import Any
 
 from dnspath.errors import InputError
 
-_CHUNK_BYTES = 1 << 20
+BATCH_BYTES = 2 << 20
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _NOT_CAPTURES = {
     b"\x28\xb5\x2f\xfd": "is compressed with zstd; run `zstd -dc FILE | dnspath pcap -`",
@@ -25,28 +25,48 @@ _NOT_CAPTURES = {
 }
 
 
+class Damage(Exception):
+    """The file makes no sense from here on."""
+
+
+class CutOff(Exception):
+    """The file ends in the middle of something."""
+
+
 class Source:
-    def __init__(self, file: io.BufferedIOBase) -> None:
-        self._file = file
+    def __init__(self, file: io.BufferedIOBase, batch_bytes: int) -> None:
+        self._file, self._batch_bytes = file, batch_bytes
+        self._data = b""
         self.broken = False  # the compression ended early or was damaged
 
-    def extend(self, data: bytes, size: int) -> bytes:
-        """`data` and what follows it: at least `size` bytes, unless the file ends first."""
-        pieces, have = [data], len(data)
+    def peek(self, size: int) -> bytes:
+        """All that is read and not skipped: at least `size` bytes, unless the file ends first."""
+        pieces, have = [self._data], len(self._data)
         while have < size and not self.broken:
             try:
-                pieces.append(self._file.read1(_CHUNK_BYTES))
+                pieces.append(self._file.read1(size - have))
             except (EOFError, OSError, zlib.error, lzma.LZMAError):
                 self.broken = True
                 break
             if not pieces[-1]:
                 break
             have += len(pieces[-1])
-        return b"".join(pieces)
+        self._data = b"".join(pieces)
+        return self._data
+
+    def next_batch(self, needed_bytes: int) -> bytes:
+        """Empty at the end of a whole file."""
+        data = self.peek(max(needed_bytes, self._batch_bytes))
+        if len(data) < needed_bytes and (data or self.broken):
+            raise CutOff
+        return data
+
+    def skip(self, size: int) -> None:
+        self._data = self._data[size:]
 
 
 @contextlib.contextmanager
-def open_source(path: Path) -> Iterator[Source]:
+def open_source(path: Path, batch_bytes: int) -> Iterator[Source]:
     """A path of - is standard input."""
     with contextlib.ExitStack() as stack:
         try:
@@ -57,7 +77,7 @@ def open_source(path: Path) -> Iterator[Source]:
         for magic, opener in _OPENERS.items():
             if start.startswith(magic):
                 file = stack.enter_context(opener(file))
-        yield Source(file)
+        yield Source(file, batch_bytes)
 
 
 def why_not_a_capture(start: bytes) -> str:

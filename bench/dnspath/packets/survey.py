@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dnspath.errors import InputError
-from dnspath.packets.decode import DNS_PORT, Decoder
+from dnspath.packets.decode import DNS_PORT
 from dnspath.packets.exchange import Loss
 from dnspath.packets.files import CaptureFile
 from dnspath.packets.matching import Matcher
 from dnspath.packets.rows import loss_row, servers_text
+from dnspath.packets.sieve import Sieve
+from dnspath.packets.source import BATCH_BYTES
 
 MAX_LISTED = 1000
 _MAX_GROUPS = 20_000
@@ -47,31 +49,32 @@ class LossGroups:
 
 
 class _Survey:
-    def __init__(self, path: Path, ports: Collection[int], timeout_s: float | None) -> None:
-        self._file = CaptureFile(path)
+    def __init__(self, path: Path, ports: Collection[int], timeout_s: float | None, batch_bytes: int) -> None:
+        self._file = CaptureFile(path, batch_bytes)
         self._ports = ports
         self._matcher = Matcher(self._report, timeout_s=timeout_s)
-        self._decoder = Decoder(self._matcher, ports)
+        self._sieve = Sieve(self._matcher, ports)
+        self._decoder = self._sieve.decoder
         self._groups = LossGroups()
         self._end_us: int | None = None
         self._possibly_later = 0
 
     def run(self) -> dict[str, Any]:
-        file, feed = self._file, self._decoder.feed
-        for time_us, packet, place in file:
-            feed(time_us, packet, place)
+        file = self._file
+        for frames in file:
+            self._sieve.feed(frames)
         if not file.frames and file.ends_badly:
             raise InputError(f"{file.path} {file.ends_badly} before its first packet; copy it again, in binary mode")
         self._end_us = file.last_us
         self._matcher.finish()
         counts = self._matcher.counts
         # The file does not say when it dropped what, so each drop may have been a reply.
-        counts.uncertain = min(counts.unanswered, file.dropped or 0)
+        counts.uncertain = min(counts.unanswered, file.statistics.dropped or 0)
         counts.unanswered -= counts.uncertain
         return {
             **counts.totals(),
             "possibly_answered_later": min(self._possibly_later, counts.unanswered),
-            "dropped_by_capture": file.dropped,
+            "dropped_by_capture": file.statistics.dropped,
             "packets": file.frames,
             "start_us": file.first_us,
             "end_us": file.last_us,
@@ -96,8 +99,8 @@ class _Survey:
         ports = ", ".join(map(str, sorted(self._ports)))
         notes = {
             f"the file {file.ends_badly} after packet {file.frames:,}; the counts stop there": file.ends_badly,
-            f"packets of link type {', '.join(map(str, sorted(file.unknown_link_types)))} were skipped": (
-                file.unknown_link_types
+            f"packets of link type {', '.join(map(str, sorted(file.statistics.unknown_link_types)))} were skipped": (
+                file.statistics.unknown_link_types
             ),
             f"{decoder.unreadable:,} packets were cut too short to read; capture with `tcpdump -s 0`": (
                 decoder.unreadable
@@ -105,7 +108,7 @@ class _Survey:
             f"the capture missed {decoder.streams.holes:,} stretches of TCP, so messages may be missing": (
                 decoder.streams.holes
             ),
-            "the capture dropped packets of its own, so some of the losses listed may not be real": file.dropped,
+            "the capture dropped packets of its own, so some of the losses listed may not be real": file.statistics.dropped,
             f"it holds no DNS on port {ports}; give another with --port": not (
                 counts.queries or counts.responses or decoder.unreadable
             ),
@@ -119,6 +122,8 @@ class _Survey:
         return [note for note, applies in notes.items() if applies]
 
 
-def survey(path: Path, *, ports: Collection[int] = (DNS_PORT,), timeout_s: float | None = None) -> dict[str, Any]:
+def survey(
+    path: Path, *, ports: Collection[int] = (DNS_PORT,), timeout_s: float | None = None, batch_bytes: int = BATCH_BYTES
+) -> dict[str, Any]:
     """The summary's `capture` object, and the losses behind it. docs/packets.md lists the keys."""
-    return _Survey(path, ports, timeout_s).run()
+    return _Survey(path, ports, timeout_s, batch_bytes).run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -10,7 +11,7 @@ from dnspath.packets.exchange import SHORTEST_TIMEOUT_US, Exchange, Gaps, Loss, 
 from dnspath.units import format_ms
 
 HORIZON_US = 30_000_000  # a UDP conntrack entry's life: no later reply could get back through NAT
-MAX_OPEN = 200_000
+MAX_OPEN = 120_000
 _MAX_SENDS = 32
 _MAX_QUESTIONS_PER_KEY = 8
 A_IN, AAAA_IN = b"\1\0\1", b"\x1c\0\1"  # how those questions end
@@ -23,6 +24,8 @@ def other_half(question: bytes) -> bytes:
 
 def answers(asked: bytes, echoed: bytes) -> bool:
     """Either may be cut short, a server may change the case, and an error may leave the question out."""
+    if asked == echoed:
+        return True
     size = min(len(asked), len(echoed))
     return asked[:size].lower() == echoed[:size].lower()
 
@@ -107,8 +110,7 @@ class Troubles:
         for loss in self._losses(exchange):
             self._report(loss)
 
-    def expire(self, now_us: int) -> bool:
-        """Returns whether it ran out of room."""
+    def expire(self, now_us: int) -> None:
         queue = self._queue
         while queue and abs(now_us - queue[0][0]) >= HORIZON_US:
             _, exchange = queue.popleft()
@@ -116,20 +118,18 @@ class Troubles:
                 self.settle(exchange)
             elif not exchange.settled:
                 queue.append((exchange.active_us, exchange))
-        crowded = len(queue) > MAX_OPEN
         while len(queue) > MAX_OPEN:
             _, exchange = queue.popleft()
             self.settled_early += not exchange.settled and exchange.open_send is not None
             self.settle(exchange)
-        return crowded
 
     def settle_all(self) -> None:
         while self._queue:
             self.settle(self._queue.popleft()[1])
 
-    def losses_so_far(self) -> Iterator[Loss]:
-        """Those not yet reported, as they stand."""
-        for _, exchange in self._queue:
+    def losses_so_far(self, most: int) -> Iterator[Loss]:
+        """Those not yet reported, as they stand, of the newest exchanges."""
+        for _, exchange in itertools.islice(reversed(self._queue), most):
             if not exchange.settled and any(exchange.tallied):
                 yield from self._losses(exchange)
 

@@ -3,55 +3,72 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import struct
 from pathlib import Path
 
+import numpy as np
+
+from dnspath.packets.frames import Column, Frames
 from dnspath.packets.links import COOKED_V2
 
 SNAP_BYTES = 65_535
-_FILE_HEADER = struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, SNAP_BYTES + 20, COOKED_V2)
-_RECORD = struct.Struct("<IIII").pack
-_COOKED = struct.Struct("!H2xIHBB8x").pack
 _COOKED_BYTES = 20
-
-
-def cooked_header(protocol: int, interface_index: int, link_type: int, packet_type: int) -> bytes:
-    return _COOKED(protocol, interface_index, link_type, packet_type, 0)
+_FILE_HEADER = struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, SNAP_BYTES + _COOKED_BYTES, COOKED_V2)
+_RECORD = np.dtype(
+    [
+        ("seconds", "<u4"),
+        ("microseconds", "<u4"),
+        ("size", "<u4"),
+        ("wire_bytes", "<u4"),
+        ("protocol", ">u2"),
+        ("reserved", ">u2"),
+        ("interface", ">u4"),
+        ("link_type", ">u2"),
+        ("packet_type", "u1"),
+        ("address", "V9"),
+    ]
+)
 
 
 class PcapWriter:
-    """Holds packets until `flush`. Once the file or the disk is full, it takes no more."""
+    """Once the file or the disk is full, it takes no more, and the file ends with a whole packet."""
 
-    def __init__(self, path: Path, cap_bytes: int) -> None:
+    def __init__(self, path: Path, cap_bytes: int, now_us: int) -> None:
         self.ended_us: int | None = None  # packets from this time on are not in the file
         self.error: OSError | None = None
-        self._path = path
-        self._room_bytes = cap_bytes - len(_FILE_HEADER)
-        self._written_bytes = 0
-        self._held = [_FILE_HEADER]
-        self._held_from_us: int | None = None
+        self._path, self._cap_bytes, self._written_bytes = path, cap_bytes, 0
+        self._write(_FILE_HEADER, now_us)
 
-    def add(self, time_us: int, header: bytes, packet: bytes, wire_bytes: int) -> None:
-        size = _COOKED_BYTES + len(packet)
-        self._room_bytes -= 16 + size
-        if self._room_bytes < 0:
-            self.ended_us = self.ended_us or time_us
+    def add(self, frames: Frames, details: Column, rows: Column) -> None:
+        """`details` has each frame's `wire_bytes`, `protocol`, `interface`, `link_type` and `packet_type`."""
+        if self.ended_us or not len(rows):
             return
-        if self._held_from_us is None:
-            self._held_from_us = time_us
-        self._held += _RECORD(*divmod(time_us, 1_000_000), size, _COOKED_BYTES + wire_bytes), header, packet
+        size = (frames.end - frames.start)[rows]
+        fitting = int(
+            np.searchsorted(np.cumsum(size + _RECORD.itemsize), self._cap_bytes - self._written_bytes, "right")
+        )
+        if fitting < len(rows):
+            self.ended_us = int(frames.time_us[rows[fitting]])
+        first_us, rows, records = int(frames.time_us[rows[0]]), rows[:fitting], np.zeros(fitting, _RECORD)
+        records["seconds"], records["microseconds"] = np.divmod(frames.time_us[rows], 1_000_000)
+        records["size"], records["wire_bytes"] = (
+            size[:fitting] + _COOKED_BYTES,
+            details["wire_bytes"][rows] + _COOKED_BYTES,
+        )
+        for name in ("protocol", "interface", "link_type", "packet_type"):
+            records[name] = details[name][rows]
+        packets = map(frames.data.__getitem__, map(slice, frames.start[rows].tolist(), frames.end[rows].tolist()))
+        headers = records.view(f"V{_RECORD.itemsize}").tolist()
+        self._write(b"".join(itertools.chain.from_iterable(zip(headers, packets, strict=True))), first_us)
 
-    def flush(self, now_us: int) -> None:
-        data, self._held = b"".join(self._held), []
-        held_from_us, self._held_from_us = self._held_from_us, None
-        if not data:
-            return
+    def _write(self, data: bytes, first_us: int) -> None:
         try:
             self._path.parent.mkdir(exist_ok=True)
             with self._path.open("ab") as file:
                 file.write(data)
             self._written_bytes += len(data)
         except OSError as error:
-            self.error, self.ended_us, self._room_bytes = error, held_from_us or now_us, -1
+            self.error, self.ended_us = error, first_us
             with contextlib.suppress(OSError), self._path.open("r+b") as file:
-                file.truncate(self._written_bytes)  # so that it ends with a whole packet
+                file.truncate(self._written_bytes)

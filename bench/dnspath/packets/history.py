@@ -1,0 +1,123 @@
+"""What a query has to do with the ones before it from the same port, answered or not."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from dnspath.packets.frames import Column, mix
+from dnspath.packets.messages import Messages
+from dnspath.packets.troubles import HORIZON_US
+
+_A, _AAAA = 1, 28
+_REMEMBERED = 1 << 18  # queries: over six seconds' worth at 40,000 a second
+# A socket that inherits a port and its question also draws the same id once in 65,536 times. Below this many
+# such sockets, a repeat is no accident.
+_FEW_PORT_REUSES = 100
+_COLUMNS = np.dtype(
+    [
+        ("time_us", "i8"),
+        ("before", "i8"),  # the number of the previous query from its port, or 0
+        ("name", "u8"),
+        ("server", "u8"),
+        ("id", "u2"),
+        ("qtype", "u2"),
+        ("is_repeat", "?"),
+        ("is_open", "?"),
+    ],
+    align=True,
+)
+
+
+class Kinship(NamedTuple):
+    """A column of each, for a batch of queries."""
+
+    partner_id: Column  # for an AAAA, the id of the A that was sent with it; otherwise -1
+    fanned_out: Column  # the previous query was the same, but to another server
+    repeats: Column  # the retransmits that it proves, if the earlier send was answered: 0, 1, or 2 for a pair
+    follows_open: Column  # the query that it is kin to has no reply yet
+
+
+class History:
+    def __init__(self) -> None:
+        self._queries = np.zeros(_REMEMBERED, _COLUMNS)
+        self._next = _REMEMBERED + 1  # so that 0 is forgotten from the start
+        self._latest: dict[int, int] = {}  # by endpoint
+        self._port_reuses = self._minute = 0
+
+    def add(self, queries: Messages, is_open: Column) -> Kinship:
+        count = len(queries)
+        numbers = np.arange(self._next, self._next + count)
+        self._next += count
+        new = np.zeros(count, _COLUMNS)
+        for name in ("time_us", "name", "server", "id", "qtype"):
+            new[name] = getattr(queries, name)
+        new["before"], new["is_open"] = self._link(queries.endpoint, numbers), is_open
+        self._queries[numbers % _REMEMBERED] = new
+
+        before, same_name = self._earlier(new["before"], new)
+        same_id, same_type, same_server = (before[name] == new[name] for name in ("id", "qtype", "server"))
+        other_half = same_name & same_server & (before["qtype"] + new["qtype"] == _A + _AAAA)
+        earlier, same_earlier_name = self._earlier(before["before"], new)
+        is_repeat = (same_name & same_id & same_type & same_server) | (
+            other_half & same_earlier_name & (_key(earlier) == _key(new))
+        )
+        self._queries["is_repeat"][numbers % _REMEMBERED] = is_repeat
+        is_second = other_half & (new["qtype"] == _AAAA)
+        fanned_out = same_name & same_id & same_type & ~same_server
+        reuses = self._count_reuses(same_name & ~(is_repeat | is_second | fanned_out), queries.time_us)
+        whole_pair = is_second & self._queries["is_repeat"][new["before"] % _REMEMBERED]
+        return Kinship(
+            partner_id=np.where(is_second, before["id"].astype(np.int64), -1),
+            fanned_out=fanned_out,
+            repeats=is_repeat * np.where(reuses < _FEW_PORT_REUSES, 1, 2 * whole_pair),
+            follows_open=(is_second | fanned_out) & before["is_open"],
+        )
+
+    def was_asked(self, endpoint: int, query_id: int) -> bool:
+        """Whether one of the last few queries from this port had this id."""
+        number = self._latest.get(endpoint, 0)
+        for _ in range(8):
+            if number <= self._next - _REMEMBERED:
+                break
+            query = self._queries[number % _REMEMBERED]
+            if query["id"] == query_id:
+                return True
+            number = int(query["before"])
+        return False
+
+    def _link(self, endpoints: Column, numbers: Column) -> Column:
+        order = np.argsort(endpoints, kind="stable")
+        endpoints, numbers = endpoints[order], numbers[order]
+        first = np.append(True, endpoints[1:] != endpoints[:-1])
+        ports = endpoints[first].tolist()
+        before = np.roll(numbers, 1)
+        before[first] = np.fromiter(map(self._latest.get, ports, itertools.repeat(0)), np.int64, len(ports))
+        self._latest.update(zip(ports, numbers[np.roll(first, -1)].tolist(), strict=True))
+        if len(self._latest) > _REMEMBERED * 5 // 4:
+            oldest = self._next - _REMEMBERED
+            self._latest = {port: number for port, number in self._latest.items() if number > oldest}
+        linked = np.empty_like(before)
+        linked[order] = before
+        return linked
+
+    def _earlier(self, numbers: Column, new: Column) -> tuple[Column, Column]:
+        """Those queries, and whether each is recent and for the same name."""
+        earlier = self._queries.take(numbers % _REMEMBERED)
+        recent = (numbers > self._next - _REMEMBERED) & (new["time_us"] - earlier["time_us"] < HORIZON_US)
+        return earlier, recent & (earlier["name"] == new["name"])
+
+    def _count_reuses(self, is_reuse: Column, times_us: Column) -> Column:
+        """The running count at each query. It starts again with every minute of the capture."""
+        minutes = times_us // 60_000_000
+        totals = np.cumsum(is_reuse) + self._port_reuses
+        changed = minutes != np.append(self._minute, minutes[:-1])
+        counts: Column = totals - np.maximum.accumulate(np.where(changed, totals - is_reuse, 0))
+        self._minute, self._port_reuses = int(minutes[-1]), int(counts[-1])
+        return counts
+
+
+def _key(queries: Column) -> Column:
+    return mix(queries["server"], queries["id"].astype(np.int64) << 16 | queries["qtype"])

@@ -1,0 +1,161 @@
+"""Reading the ordinary packet, DNS over UDP, a whole batch at a time. `decode` reads the others one by one."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dnspath.packets.decode import GENEVE_PORT, IP_IN_IP, TCP, UDP, VXLAN_PORTS
+from dnspath.packets.frames import Column, Frames, among, cut, mix, numbers
+from dnspath.packets.links import IP_TYPES
+from dnspath.packets.text import DNS_HEADER_BYTES
+
+_UDP_BYTES = 8
+_NAME_WIDTHS = (64, 128, 256)
+_WORD_FACTORS = mix(np.arange(1, 33)) | np.uint64(1)
+_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+
+
+@dataclass(frozen=True)
+class Messages:
+    """One row for each. Addresses and names are hashes; the offsets lead to their bytes."""
+
+    frame: Column
+    time_us: Column
+    place: Column
+    is_reply: Column
+    is_final: Column  # a reply that no resolver would ask again after
+    ident: Column
+    host: Column
+    endpoint: Column
+    server: Column
+    id: Column
+    name: Column
+    qtype: Column
+    address_bytes: Column
+    client_at: Column
+    port_at: Column
+    server_at: Column
+    start: Column
+    end: Column
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def select(self, rows: Column) -> Messages:
+        return Messages(*(getattr(self, field.name)[rows] for field in dataclasses.fields(self)))
+
+    def server_bytes(self, data: bytes, row: int) -> bytes:
+        return data[self.server_at[row] : self.server_at[row] + self.address_bytes[row]]
+
+
+class _Headers(NamedTuple):
+    ipv4: Column
+    plain: Column  # not a fragment, with no options, and captured as far as its ports
+    protocol: Column
+    transport_at: Column
+    end: Column  # by its own length
+    source_port: Column
+    destination_port: Column
+
+
+def _headers(data: bytes, at: Column, captured_end: Column) -> _Headers:
+    head = cut(data, at, 12)
+    words = head.view(">u2").astype(np.int64)
+    ipv4 = head[:, 0] == 0x45
+    transport_at = at + np.where(ipv4, 20, 40)
+    plain = np.where(ipv4, words[:, 3] & 0x3FFF == 0, head[:, 0] >> 4 == 6) & (transport_at + 4 <= captured_end)
+    ports = numbers(data, transport_at, ">u4")
+    end = at + np.where(ipv4, words[:, 1], words[:, 2] + 40)
+    return _Headers(ipv4, plain, np.where(ipv4, head[:, 9], head[:, 6]), transport_at, end, ports >> 16, ports & 0xFFFF)
+
+
+def _inner_starts(data: bytes, outer: _Headers, on_dns_port: Column) -> Column | None:
+    """Where each tunnel's packet starts, and 0 for the rest."""
+    udp = outer.plain & (outer.protocol == UDP) & ~on_dns_port
+    geneve = udp & (outer.destination_port == GENEVE_PORT)
+    framed = geneve | udp & among(outer.destination_port, VXLAN_PORTS)
+    bare = outer.plain & (outer.protocol == IP_IN_IP)
+    if not (framed | bare).any():
+        return None
+    options = np.where(geneve, 4 * (numbers(data, outer.transport_at + _UDP_BYTES, "u1") & 63), 0)
+    inner = outer.transport_at + _UDP_BYTES + 8 + options + 14
+    framed &= among(numbers(data, inner - 2, ">u2"), IP_TYPES)
+    return np.where(framed, inner, np.where(bare, outer.transport_at, 0))
+
+
+def _addresses(data: bytes, at: Column, ipv4: Column) -> Column:
+    short = numbers(data, at, ">u4").astype(np.uint64)
+    return short if ipv4.all() else np.where(ipv4, short, mix(numbers(data, at, "<u8"), numbers(data, at + 8, "<u8")))
+
+
+def _questions(data: bytes, at: Column, end: Column) -> tuple[Column, Column]:
+    """A hash of each name, as far as it was captured, and each type, or 0."""
+    for width in _NAME_WIDTHS:
+        text = cut(data, at, width)
+        size = text.argmin(axis=1)
+        ended = text[np.arange(len(at)), size] == 0
+        if (ended | (end - at <= width)).all():
+            break
+    size = np.minimum(np.where(ended, size, width), end - at)
+    name = np.zeros(len(at), np.uint64)
+    words = text.view("<u8")
+    for word in range((int(size.max(initial=0)) + 7) // 8):
+        part = (words[:, word] & _FIRST_BYTES[np.clip(size - 8 * word, 0, 8)]) * _WORD_FACTORS[word]
+        name += (part ^ part >> np.uint64(32)) * _WORD_FACTORS[-1]  # an empty word adds nothing
+    return name, np.where(at + size + 3 <= end, numbers(data, at + size + 1, ">u2"), 0)
+
+
+def read_messages(frames: Frames, ports: frozenset[int]) -> tuple[Messages, Column]:
+    """The ordinary DNS messages, and the numbers of the other frames that may have to do with DNS."""
+    data, at = frames.data, frames.start
+    ip = _headers(data, at, frames.end)
+    inner = _inner_starts(data, ip, among(ip.source_port, ports) | among(ip.destination_port, ports))
+    if inner is not None:
+        at = np.where(inner > 0, inner, at)
+        ip = _headers(data, at, frames.end)
+    from_server, to_server = among(ip.source_port, ports), among(ip.destination_port, ports)
+    start, end = ip.transport_at + _UDP_BYTES, np.minimum(ip.end, frames.end)
+    id_and_flags = numbers(data, start, ">u4")
+    is_reply = id_and_flags & 0x8000 > 0
+    udp = ip.plain & (ip.protocol == UDP)
+    ordinary = udp & (start + DNS_HEADER_BYTES <= end) & np.where(is_reply, from_server, to_server)
+    tunnel = udp & among(ip.destination_port, (*VXLAN_PORTS, GENEVE_PORT))
+    unrelated = (udp | ip.plain & (ip.protocol == TCP)) & ~(from_server | to_server | tunnel)
+    unusual = np.flatnonzero(~(ordinary | unrelated) & (frames.start < frames.end))
+
+    rows = np.flatnonzero(ordinary)
+    at, start, end, is_reply, id_and_flags, ipv4 = (
+        column[rows] for column in (at, start, end, is_reply, id_and_flags, ip.ipv4)
+    )
+    address_bytes = np.where(ipv4, 4, 16)
+    source_at = at + np.where(ipv4, 12, 8)
+    client_at, server_at = source_at + address_bytes * is_reply, source_at + address_bytes * ~is_reply
+    port_at = start - _UDP_BYTES + 2 * is_reply
+    host = _addresses(data, client_at, ipv4)
+    code, has_recursion_or_authority = id_and_flags & 15, id_and_flags & 0x0480 > 0
+    name, qtype = _questions(data, start + DNS_HEADER_BYTES, end)
+    messages = Messages(
+        frame=rows,
+        time_us=frames.time_us[rows],
+        place=frames.place[rows],
+        is_reply=is_reply,
+        is_final=is_reply & ((code == 0) | (code == 3)) & has_recursion_or_authority,
+        ident=np.where(ipv4, numbers(data, at + 4, ">u2"), numbers(data, at, ">u4") & 0xFFFFF),
+        host=host,
+        endpoint=mix(host, numbers(data, port_at, ">u2")),
+        server=_addresses(data, server_at, ipv4),
+        id=id_and_flags >> 16,
+        name=name,
+        qtype=qtype,
+        address_bytes=address_bytes,
+        client_at=client_at,
+        port_at=port_at,
+        server_at=server_at,
+        start=start,
+        end=end,
+    )
+    return messages, unusual

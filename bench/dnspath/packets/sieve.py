@@ -1,0 +1,176 @@
+"""Counting the promptly answered queries in bulk, and passing all else to the matcher, one packet at a time.
+
+Nearly every query has its one reply in the same batch. Those need no state, and are most of the work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from dnspath.packets.copies import COPY_WITHIN_US
+from dnspath.packets.decode import DNS_PORT, Decoder
+from dnspath.packets.exchange import Kin
+from dnspath.packets.frames import Column, Frames, mix
+from dnspath.packets.history import History
+from dnspath.packets.matching import PROMPT_US, Matcher
+from dnspath.packets.messages import Messages, read_messages
+from dnspath.packets.text import question_of
+from dnspath.packets.troubles import HORIZON_US, MAX_OPEN
+
+_SAMPLED_SERVERS = 64
+
+
+class _Groups:
+    """Rows with equal keys. `of` gives each row's group, and `first` each group's first row."""
+
+    def __init__(self, keys: Column) -> None:
+        self.keys, self.first, self.of = np.unique(keys, return_index=True, return_inverse=True)
+
+    def count(self, rows: Column) -> Column:
+        return np.bincount(self.of[rows], minlength=len(self.keys))
+
+
+class _Recent:
+    """A set that keeps a member for at least the horizon, if it has the room."""
+
+    def __init__(self) -> None:
+        self._new: set[int] = set()
+        self._old: set[int] = set()
+        self._since_us = 0
+
+    def add(self, keys: Column, now_us: int) -> None:
+        if abs(now_us - self._since_us) > HORIZON_US or len(self._new) > MAX_OPEN:
+            self._new, self._old, self._since_us = set(), self._new, now_us
+        self._new.update(keys.tolist())
+
+    def holds(self, sorted_keys: Column) -> Column:
+        keys = sorted_keys.tolist()
+        members = np.fromiter(self._new.intersection(keys) | self._old.intersection(keys), np.uint64)
+        held = np.zeros(len(keys), bool)
+        held[np.searchsorted(sorted_keys, members)] = True
+        return held
+
+
+class Sieve:
+    def __init__(self, matcher: Matcher, ports: Collection[int] = (DNS_PORT,)) -> None:
+        self.decoder = Decoder(matcher, ports, only_known_tcp=matcher.selective)
+        self._matcher, self._ports = matcher, frozenset(ports)
+        self._history = History()
+        self._passed_on = _Recent()  # the matcher must see all of an exchange once it has seen any
+        self._tail = (np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+    def feed(self, frames: Frames) -> Column:
+        """Returns which of the frames have to do with the DNS that is being counted."""
+        matters = np.zeros(len(frames), bool)
+        messages, unusual = read_messages(frames, self._ports)
+        if self._matcher.wants:
+            messages = messages.select(_wanted(frames.data, messages, self._matcher.wants))
+        matters[messages.frame] = True
+        kin, hard, sent = self._sift(frames.data, messages) if len(messages) else ({}, messages.frame, messages)
+        self._pass_on(frames, messages.select(hard), kin, unusual, matters)
+        if len(frames):
+            self._matcher.tick(int(frames.time_us[-1]))
+        if len(sent):
+            self._matcher.infer_retries(sent.time_us, _askers(sent), sent.endpoint)
+        return matters
+
+    def _sift(self, data: bytes, messages: Messages) -> tuple[dict[int, Kin], Column, Messages]:
+        """Returns the kin of the queries to pass on, by frame; the rows to pass on; and all the queries."""
+        m = messages
+        ask, flow = mix(m.name, m.id << 16 | m.qtype), mix(m.endpoint, m.server)
+        is_copy, is_echo = self._find_copies(m, ask)
+        groups = _Groups(np.where(m.place > 0, ask, ask ^ flow))  # NAT changes the flow between copies
+        first = groups.first[groups.of]
+        is_query = ~m.is_reply & ~is_copy
+        known = self._passed_on.holds(groups.keys)
+        easy = (
+            ~known
+            & is_query[groups.first]
+            & (groups.count(is_query) == 1)
+            & (groups.count(m.is_reply & ~is_copy) == 1)
+            & (groups.count(m.is_reply & (flow == flow[first])) > 0)
+            & (groups.count((m.is_reply & ~m.is_final) | is_echo | (m.time_us - m.time_us[first] >= PROMPT_US)) == 0)
+        )
+        if is_copy.any():  # `Copies` learns from a few healthy exchanges how each server's queries travel
+            easy[groups.of[np.unique(m.server, return_index=True)[1][:_SAMPLED_SERVERS]]] = False
+
+        rows = np.flatnonzero(is_query)
+        queries, group_of, kin = m.select(rows), groups.of[rows], {}
+        if len(rows):
+            kinship = self._history.add(queries, ~easy[group_of])
+            easy[group_of[kinship.follows_open | (kinship.repeats > 0)]] = False
+            hard = ~easy[group_of]
+            columns = (_askers(queries), queries.endpoint, kinship.partner_id, kinship.fanned_out, kinship.repeats)
+            kin = dict(zip(queries.frame[hard].tolist(), map(Kin, *(c[hard].tolist() for c in columns)), strict=True))
+            self._count(data, queries, ~hard)
+        self._passed_on.add(groups.keys[~easy], int(m.time_us[-1]))
+        return kin, ~easy[groups.of] & (known[groups.of] | ~is_echo), queries
+
+    def _find_copies(self, m: Messages, ask: Column) -> tuple[Column, Column]:
+        """Which rows are a packet seen again on another interface, and which of those began in an earlier batch."""
+        if not m.place.any():
+            return np.zeros(len(m), bool), np.zeros(len(m), bool)
+        held = len(self._tail[0])
+        new = mix(ask, m.ident << 1 | m.is_reply), m.time_us, m.place
+        fingerprint, time_us, place = map(np.concatenate, zip(self._tail, new, strict=True))
+        groups = _Groups(fingerprint)
+        first = groups.first[groups.of]
+        # A packet starts where the first with its fingerprint did; so does its retransmit, which may look the same.
+        starts = (place == place[first]) | (place == 0) | (place[first] == 0)
+        order = np.argsort(groups.of, kind="stable")
+        origin = np.empty_like(first)
+        origin[order] = order[np.maximum.accumulate(np.where(starts[order], np.arange(len(order)), 0))]
+        is_copy = ~starts & (np.abs(time_us - time_us[origin]) <= COPY_WITHIN_US)
+        kept = np.flatnonzero(~is_copy & (np.abs(time_us[-1] - time_us) <= COPY_WITHIN_US))[-len(m) - 1000 :]
+        self._tail = fingerprint[kept], time_us[kept], place[kept]
+        return is_copy[held:], (is_copy & (origin < held))[held:]
+
+    def _count(self, data: bytes, queries: Messages, answered: Column) -> None:
+        matcher = self._matcher
+        counted = (queries.time_us >= matcher.count_from_us) & (queries.time_us < matcher.count_until_us)
+        rows = np.flatnonzero(answered & counted)
+        _, examples, counts = np.unique(queries.server[rows], return_index=True, return_counts=True)
+        for row, count in zip(rows[examples].tolist(), counts.tolist(), strict=True):
+            matcher.counts.add_queries(queries.server_bytes(data, row), count)
+            matcher.counts.responses += count
+
+    def _pass_on(self, frames: Frames, m: Messages, kin: dict[int, Kin], unusual: Column, matters: Column) -> None:
+        data, places, decoder = frames.data, frames.places, self.decoder
+        columns = m.client_at, m.port_at, m.server_at, m.address_bytes, m.start, m.end, m.ident, m.endpoint, m.id
+        ordinary = dict(zip(m.frame.tolist(), zip(*(column.tolist() for column in columns), strict=True), strict=True))
+        rows = np.sort(np.concatenate([m.frame, unusual]))
+        results = []
+        columns_of_frames = rows, frames.time_us[rows], frames.place[rows], frames.start[rows], frames.end[rows]
+        for row, time_us, place, first, last in zip(*(column.tolist() for column in columns_of_frames), strict=True):
+            if row not in ordinary:
+                results.append(decoder.feed(time_us, data[first:last], places[place]))
+                continue
+            client_at, port_at, server_at, size, start, end, decoder.ident, endpoint, query_id = ordinary[row]
+            client, server = (
+                data[client_at : client_at + size] + data[port_at : port_at + 2],
+                data[server_at : server_at + size],
+            )
+            result = decoder.datagram(time_us, client, server, data[start:end], places[place], kin.get(row))
+            if not result and self._history.was_asked(endpoint, query_id):
+                result = self._matcher.unmatched_reply(time_us)  # a second reply to a query counted in bulk
+            results.append(result)
+        matters[rows] = results
+
+
+def _askers(queries: Messages) -> Column:
+    return mix(queries.host, queries.name, queries.qtype)
+
+
+def _wanted(data: bytes, messages: Messages, wants: Callable[[bytes, bytes], bool]) -> Column:
+    """Every reply, and the queries that `wants` accepts."""
+    rows = np.flatnonzero(~messages.is_reply)
+    kinds = _Groups(mix(messages.server[rows], messages.name[rows]))
+    verdicts = [
+        wants(messages.server_bytes(data, row), question_of(data[messages.start[row] : messages.end[row]]))
+        for row in rows[kinds.first].tolist()
+    ]
+    wanted: Column = messages.is_reply.copy()
+    wanted[rows] = np.array(verdicts, bool)[kinds.of]
+    return wanted
