@@ -35,7 +35,7 @@ def one_at_a_time(pacer, count, before_each=lambda left: None):
     def start_due(now_s):
         if left and not pacer.applications.in_flight:
             before_each(len(left))
-            pacer._start(iter([(left.pop(), now_s)]))
+            pacer._start([left.pop()], [now_s], 1)
         return now_s + 0.002 if left else float("inf")
 
     pacer._start_due = start_due
@@ -49,7 +49,7 @@ def course(mishap, position, *, fast, monkeypatch, **load):
 
     def prepare(pacer):
         if not fast:
-            pacer.applications.shortcut.learn = lambda *_: None
+            pacer.applications.shortcut.courses.learn = lambda *_: None
         one_at_a_time(pacer, 40)
 
     def behave(query):

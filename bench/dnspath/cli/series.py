@@ -17,6 +17,7 @@ from dnspath.engine.plan import LoadPlan
 from dnspath.engine.protocol import INTERRUPTED
 from dnspath.engine.target import find_target, in_kubernetes_pod, parse_nameservers, read_resolv_conf
 from dnspath.errors import DnspathError
+from dnspath.observe.table import conntrack_fill
 from dnspath.results.folder import create_run
 from dnspath.results.recorder import read_load_facts
 from dnspath.scenario.model import RunSpec
@@ -34,7 +35,7 @@ def from_here(specs: Iterable[RunSpec], resolv_conf: Path | None, nameserver: Se
     nameservers = parse_nameservers(nameserver or ())
     targets = [(spec, find_target(spec, text, nameservers)) for spec in specs if spec.repeat == 1]
     warnings = [f"Warning: {warning}" for _, target in targets for warning in target.warnings()]
-    for line in dict.fromkeys([*warnings, *(projection(spec, target) for spec, target in targets)]):
+    for line in dict.fromkeys([*warnings, *(projection(spec, target, conntrack_fill()) for spec, target in targets)]):
         say(line)
 
     def measure(spec: RunSpec, run_dir: Path) -> None:

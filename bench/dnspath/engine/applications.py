@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import itertools
 import random
 from collections import deque
@@ -13,7 +14,7 @@ from dnspath.engine.lookup import Lookup
 from dnspath.engine.loop import SocketLoop
 from dnspath.engine.mix import Entry
 from dnspath.engine.replay import PastStep, Replayed
-from dnspath.engine.shortcut import Flight, Shortcut
+from dnspath.engine.shortcut import Shortcut
 from dnspath.engine.sockets import Exhausted
 from dnspath.engine.system import Call, Threads
 from dnspath.engine.tally import Tally
@@ -128,17 +129,16 @@ class Applications:
 
         self._loop.start(resolver, thread, key[0], key[1], on_done, application.pod)
 
-    def _take_over(self, flight: Flight, steps: list[PastStep]) -> None:
-        entry = flight.entry
-        request, resolver = Request(entry, flight.due_s, flight.user), self._resolvers[entry.profile]
-        if steps:
-            lookup = Replayed(self._loop, flight.pod, lambda done: self._finish(request, done))
-            self._loop.lookups.add(lookup)
-            lookup.catch_up(resolver.lookup(lookup, Thread(), entry.name, entry.types), steps, flight.sock)
-        else:
-            self._loop.start(
-                resolver, Thread(), entry.name, entry.types, lambda done: self._finish(request, done), flight.pod
-            )
+    def _take_over(
+        self, entry: Entry, due_s: float, application: Application, steps: list[PastStep], sock: _socket.socket | None
+    ) -> None:
+        request = Request(entry, due_s, application.number)
+        if not steps:
+            self.start(application, request)
+            return
+        lookup = Replayed(self._loop, application.pod, lambda done: self._finish(request, done))
+        self._loop.lookups.add(lookup)
+        lookup.catch_up(self._resolvers[entry.profile].lookup(lookup, Thread(), entry.name, entry.types), steps, sock)
 
     def is_strained(self) -> bool:
         """While true, the fast path must not be used: only `start` keeps the limits."""
@@ -158,7 +158,7 @@ class Applications:
         stateless = pod.thread_lookups == 1 and not pod.cache_s and not pod.negative_cache_s
         plain = resolver.repeatable and not (resolver.merges_lookups or serial or entry.unique or request.listener)
         if stateless and plain and lookup.result:
-            self.shortcut.learn(entry, lookup, kind)
+            self.shortcut.courses.learn(entry, lookup, kind)
 
     def _call_system(self, application: Application, request: Request, key: _Key) -> None:
         if self._threads is None:

@@ -24,6 +24,7 @@ from dnspath.engine.target import Target
 from dnspath.engine.usage import network_identity
 from dnspath.errors import DnspathError, HarnessError, InputError
 from dnspath.observe.launch import Observers
+from dnspath.observe.table import conntrack_fill
 from dnspath.results.batch import read_batches
 from dnspath.results.recorder import LOAD_WRITER, Recorder, now_us
 
@@ -89,7 +90,7 @@ class Coordinator:
         )
         targets = [Target(**answer["target"]) for answer in answers]
         nameservers = list(dict.fromkeys(server for target in targets for server in target.nameservers()))
-        for line in [*targets[0].warnings(), projection(spec, targets[0])]:
+        for line in [*targets[0].warnings(), projection(spec, targets[0], conntrack_fill())]:
             logger.info(line)
         self._recorder.note(
             {

@@ -21,8 +21,8 @@ _FEWEST_FAILURES = 5
 _NAMES_SAMPLED = 2000
 
 
-def projection(spec: RunSpec, target: Target) -> str:
-    """An upper bound for a healthy path: any name may have to walk its whole search list."""
+def projection(spec: RunSpec, target: Target, fill: tuple[int, int] | None = None) -> str:
+    """An upper bound for a healthy path: any name may have to walk its whole search list. `fill` is the table's."""
     load, mix = spec.load, entries(spec.names, spec.pod)
     destination = f"to {', '.join(target.nameservers())} for {load.warmup_s + load.duration_s:g} s"
     if not mix:
@@ -47,7 +47,6 @@ def projection(spec: RunSpec, target: Target) -> str:
     entries_text = (
         reuse or f"{flows * rate * min(_ENTRY_LIFE_S, load.warmup_s + load.duration_s):,.0f} conntrack entries"
     )
-    fill = conntrack_fill()
     table = f" (the table holds {fill[0]:,} of {fill[1]:,})" if fill else ""
     return (
         f"Sending {rate:,g} lookups/s {destination}: up to {queries * rate:,.0f} queries/s and {entries_text}{table}."

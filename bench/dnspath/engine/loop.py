@@ -72,7 +72,7 @@ class SocketLoop:
             self._deliver(*reader)
         elif callback := self._callbacks.get(descriptor):
             callback()
-        elif self.reuse_sockets:
+        else:
             self._discard_idle(descriptor)
 
     def _deliver(self, lookup: Lookup, channel: Channel) -> bool:
@@ -100,14 +100,11 @@ class SocketLoop:
                     sock.close()
                     return
 
-    def idle_sockets(self, pod: int, channel: Channel) -> list[_socket.socket]:
+    def ready_sockets(self, pod: int, channel: Channel) -> list[_socket.socket]:
         return self._idle[pod, channel.server, channel.all_errors]
 
-    def _is_reusable(self, channel: Channel) -> bool:
-        return self.reuse_sockets and channel.connected and not channel.tcp
-
     def open(self, lookup: Lookup, channel: Channel) -> None:
-        if self._is_reusable(channel) and (idle := self.idle_sockets(lookup.pod, channel)):
+        if channel.connected and not channel.tcp and (idle := self.ready_sockets(lookup.pod, channel)):
             channel.sock = idle.pop()
         else:
             channel.open(self.sockets, lookup.pod)
@@ -121,8 +118,8 @@ class SocketLoop:
         sock, channel.sock = channel.sock, None
         if sock is not None:
             was_open = self._readers.pop(sock.fileno(), None)
-            if was_open and self._is_reusable(channel) and not lookup.troubled:
-                self.idle_sockets(lookup.pod, channel).append(sock)
+            if self.reuse_sockets and was_open and channel.connected and not (channel.tcp or lookup.troubled):
+                self.ready_sockets(lookup.pod, channel).append(sock)
             else:
                 sock.close()
 

@@ -10,7 +10,7 @@ from dnspath.scenario.pod import Pod
 from dnspath.scenario.workload import UNIQUE, Name, types_text
 
 if TYPE_CHECKING:
-    from dnspath.engine.shortcut import Step
+    from dnspath.engine.courses import Step
 
 _NOT_FOUND = (Outcome.NXDOMAIN, Outcome.NODATA)
 _ONE_WORD_FOR_NOT_FOUND = ("go", "musl-1.2.3", "system")
@@ -27,7 +27,7 @@ class Entry:
     expect: str | tuple[str, ...]
     profile: str
     weight: float
-    first_step: Step | None = None  # the fast path's, once it has learned this entry
+    step: Step | None = None  # the first, once the fast path has learned this entry
 
     @classmethod
     def of(cls, name: Name, profile: str, pod: Pod, share: float = 1) -> Entry:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from time import monotonic
 
 from dnspath.engine import arrivals
@@ -43,7 +43,7 @@ class Pacer:
         self._first = self._new_application()  # has the schedule until, and unless, a Locust user takes it
         self._unclaimed = [self._first]
         self._sharing: list[Application] = []
-        self._next_application = itertools.repeat(self._first).__next__
+        self._turns = itertools.cycle([self._first])
         self._start_s = self._sweep_s = 0.0
         self._drain_s = spec.load.drain_s
         self._flat_out: Iterator[Entry] | None = None
@@ -67,7 +67,7 @@ class Pacer:
 
     def _share_among(self, applications: list[Application]) -> None:
         self._sharing = applications
-        self._next_application = itertools.cycle(applications or [self._first]).__next__
+        self._turns = itertools.cycle(applications or [self._first])
 
     def begin(self, start_s: float) -> None:
         load, weights = self._spec.load, [entry.weight for entry in self._entries]
@@ -129,7 +129,7 @@ class Pacer:
         else:
             most = _STARTS_WHEN_BEHIND if now_s - due_s[first] > _BEHIND_S else _STARTS_PER_TURN
             last = bisect_right(due_s, min(now_s, self.end_s), first, min(first + most, len(due_s)))
-            self._start(zip(self._due_entries[first:last], due_s[first:last], strict=True))
+            self._start(self._due_entries[first:last], due_s[first:last], last - first)
         self._position = last
         if last == len(due_s):
             self._next_chunk()
@@ -143,22 +143,22 @@ class Pacer:
         applications = self.applications
         busy = len(applications.shortcut.flights) + len(self._loop.recently_active) + applications.system_calls
         if applications.is_strained():
-            self._start(iter([(next(chosen), now_s)]))  # so that what ran out is counted
+            self._start([next(chosen)], [now_s], 1)  # so that what ran out is counted
             return now_s + SWEEP_S
         in_flight = applications.in_flight
-        self._start(zip(itertools.islice(chosen, max(0, _WINDOW - busy)), itertools.repeat(now_s)))
+        room = max(0, _WINDOW - busy)
+        self._start(itertools.islice(chosen, room), itertools.repeat(now_s), room)
         all_waiting = applications.in_flight - in_flight + busy >= _WINDOW
         return self.end_s if all_waiting else now_s
 
-    def _start(self, lookups: Iterator[tuple[Entry, float]]) -> None:
-        applications, next_application = self.applications, self._next_application
-        begin, unstrained = applications.shortcut.begin, not applications.is_strained()
-        for entry, due_s in lookups:
-            application = next_application()
-            if unstrained and (step := entry.first_step):
-                begin(entry, step, due_s, application.number, application.pod)
-            else:
-                applications.start(application, Request(entry, due_s, application.number))
+    def _start(self, chosen: Iterable[Entry], due_s: Iterable[float], count: int) -> None:
+        applications = self.applications
+        starts = zip(chosen, due_s, self._turns, itertools.repeat(()))
+        if applications.is_strained():
+            for entry, time_s, application, _ in starts:
+                applications.start(application, Request(entry, time_s, application.number))
+        else:
+            applications.shortcut.launch(starts, count)
 
     def shut(self) -> None:
         self.done = True

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import itertools
 import os
 import resource
 import select
@@ -20,6 +21,8 @@ from dnspath import linux
 PORT = 53
 _IP_RECVERR, _IPV6_RECVERR = 11, 25
 _SO_MEMINFO = 55
+_DATAGRAM = int(socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+_READABLE = select.EPOLLIN
 _TIMER_ABSOLUTE = 1
 _SPARE_DESCRIPTORS = 32  # so that results can still be written when lookups have taken the rest
 
@@ -64,8 +67,9 @@ class Sockets:
         self.current_pod = -1 if pods else 0
         self._home = os.open("/proc/thread-self/ns/net", os.O_RDONLY) if pods else None
         self._ttl = ttl
+        self.options = functools.cache(self._list_options)
 
-    def options(self, family: int, *, all_errors: bool) -> list[tuple[int, int, int]]:
+    def _list_options(self, family: int, *, all_errors: bool) -> list[tuple[int, int, int]]:
         ipv6 = family == socket.AF_INET6
         level = int(socket.IPPROTO_IPV6 if ipv6 else socket.IPPROTO_IP)
         options = [(level, _IPV6_RECVERR if ipv6 else _IP_RECVERR, 1)] if all_errors else []
@@ -84,7 +88,7 @@ class Sockets:
             self.enter(pod)
         sock = None
         try:
-            sock = _socket.socket(family, kind | socket.SOCK_NONBLOCK)
+            sock = _socket.socket(family, int(kind) | _socket.SOCK_NONBLOCK)
             if sock.fileno() > self.highest_descriptor:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             for option in self.options(family, all_errors=all_errors):
@@ -97,6 +101,29 @@ class Sockets:
             raise
         return sock
 
+    def connect_many(self, pod: int, server: str, all_errors: bool, count: int) -> list[_socket.socket]:
+        """Connected UDP sockets, for the fast path. None at all if any cannot be made."""
+        if pod != self.current_pod:
+            self.enter(pod)
+        family, address, register = family_of(server), socket_address(server), self.epoll.register
+        made: list[_socket.socket] = []
+        try:
+            made += itertools.starmap(_socket.socket, itertools.repeat((family, _DATAGRAM), count))
+            for level, option, value in self.options(family, all_errors=all_errors):
+                for sock in made:
+                    sock.setsockopt(level, option, value)
+            for sock in made:
+                sock.connect(address)
+            for sock in made:
+                register(sock.fileno(), _READABLE)
+            if made[-1].fileno() <= self.highest_descriptor:
+                return made
+        except OSError:
+            pass
+        for sock in made:
+            sock.close()
+        return []
+
     def close(self) -> None:
         if self._home is not None:
             linux.enter_network_namespace(self._home)
@@ -106,7 +133,7 @@ class Sockets:
 
 
 def family_of(server: str) -> int:
-    return int(socket.AF_INET6 if ":" in server else socket.AF_INET)
+    return _socket.AF_INET6 if ":" in server else _socket.AF_INET
 
 
 @functools.lru_cache(maxsize=64)
