@@ -87,8 +87,6 @@ def render(
     """Print the manifests of one run, to review and apply yourself."""
     from dnspath.kube import render as manifests
 
-    if len(variant or ()) > 1:
-        raise InputError("--variant: runs that are applied together disturb each other; render one at a time")
     limits = {}
     for flag, parse, text in (
         ("p99", parse_duration_s, max_p99),

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from dnspath.errors import InputError
 from dnspath.kube.kubectl import Object
-from dnspath.resolver.kubelet import DnsSettings, compose, read_node_file, with_overrides
-from dnspath.scenario.pod import DnsConfig, Pod
+from dnspath.resolver.kubelet import (
+    MAX_SEARCH_CHARACTERS,
+    MAX_SEARCH_DOMAINS,
+    DnsSettings,
+    compose,
+    read_node_file,
+    with_overrides,
+)
+from dnspath.scenario.pod import Pod
 
 
 def own_dns(pod: Pod) -> Object:
@@ -20,14 +28,16 @@ def load_dns(pod: Pod, nameservers: Sequence[str], given: str | None) -> Object:
     Kubelet can only append nameservers and search domains. Replacing either takes dnsPolicy None, and then the rest
     of the file must be spelled out too.
     """
+    if pod.search and (len(pod.search) > MAX_SEARCH_DOMAINS or len(" ".join(pod.search)) > MAX_SEARCH_CHARACTERS):
+        raise InputError(
+            f"Kubernetes rejects so long a search list; give at most {MAX_SEARCH_DOMAINS} domains, "
+            f"of {MAX_SEARCH_CHARACTERS} characters in all"
+        )
     usual = read_node_file(given or assumed_resolv_conf(pod))
     wanted = read_node_file(with_overrides(usual.text, pod))
     wanted.nameservers = list(nameservers) or wanted.nameservers
     knows_nameservers = bool(given or nameservers or pod.dns_policy == "None")
     if knows_nameservers and (wanted.nameservers, wanted.search) != (usual.nameservers, usual.search):
-        # Kubelet's own limits apply to the result, and are better met here than as a refusal by the API server.
-        config = DnsConfig(nameservers=tuple(wanted.nameservers), searches=tuple(wanted.search))
-        compose(Pod(dns_policy="None", dns_config=config), None, ())
         return _fields("None", wanted)
     return _fields(_ordinary_policy(pod), read_node_file(with_overrides(_own_config(pod).text, pod)))
 

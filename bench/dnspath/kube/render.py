@@ -36,7 +36,9 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def render(request: Request, limits: Mapping[str, str], say: Callable[[str], None]) -> str:
     """Asks the cluster only for what the flags need of it. `limits` are the gate's, as environment variables."""
-    (variant,) = request.variants or (AS_IS,)
+    variant, *others = request.variants or (AS_IS,)
+    if others or variant == "replicas":
+        raise InputError("--variant: runs that are applied together disturb each other; render one at a time")
     dns = ClusterDns("")
     if request.like or request.observe or variant != AS_IS:
         kubectl = connect(request.kubectl).kubectl

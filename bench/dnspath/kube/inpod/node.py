@@ -11,6 +11,8 @@ from pyroute2 import IPRoute, NetlinkError
 from dnspath.kube.inpod.probe import fetch
 
 _MOST_RULES = 200
+_COMMENT = re.compile(r'( -m comment --comment| comment) ("(?:[^"\\]|\\.)*"|\S+)')
+_POD_CHAIN = re.compile(r"CNI-[0-9a-f]{20,}")
 _ORIGINAL_DIRECTION = re.compile(r" src=(\S+) dst=\S+ sport=\d+ dport=(\d+) ")
 
 
@@ -38,21 +40,22 @@ def proxy_mode() -> str | None:
 
 def masquerade_rules() -> list[str] | None:
     """The source NAT rules, from each of the three places where a node can keep them."""
-    saved = [_output("iptables-nft-save"), _output("ip6tables-nft-save")]
     # The legacy tools load no module when they are given no table.
-    saved += [_output("iptables-legacy-save"), _output("ip6tables-legacy-save")]
+    tools = {f"{family}tables-{kind}-save": family for kind in ("nft", "legacy") for family in ("ip", "ip6")}
+    saved = [(family, text) for tool, family in tools.items() if (text := _output(tool)) is not None]
     ruleset = _output("nft", "--stateless", "--terse", "list", "ruleset")
-    if ruleset is None and saved[0] is None:
+    if ruleset is None and not any(text for _, text in saved):
         return None
-    rules = [rule for text in saved for rule in rules_in_iptables((text or "").splitlines())]
-    return [*rules, *rules_in_nftables((ruleset or "").splitlines())][:_MOST_RULES]
+    rules = [f"{family} nat {rule}" for family, text in saved for rule in rules_in_iptables(text.splitlines())]
+    return list(dict.fromkeys([*rules, *rules_in_nftables((ruleset or "").splitlines())]))[:_MOST_RULES]
 
 
 def rules_in_iptables(lines: Iterable[str]) -> Iterator[str]:
     """Whole chains, since the exceptions are the RETURN rules before the one that masquerades."""
-    rules = [line for line in lines if line.startswith("-A ")]
-    chains = {rule.split()[1] for rule in rules if re.search(r" -j (MASQUERADE|SNAT)\b", rule)}
-    return (rule for rule in rules if rule.split()[1] in chains)
+    rules = [_COMMENT.sub("", line).split(" ", 2)[1:] for line in lines if line.startswith("-A ")]
+    chains = {chain for chain, *rule in rules if re.search(r"(^| )-j (MASQUERADE|SNAT)\b", "".join(rule))}
+    # The bridge plugin gives each pod a chain of its own, which would make every run's rules differ.
+    return (f"{_POD_CHAIN.sub('CNI-*', chain)}: {''.join(rule)}" for chain, *rule in rules if chain in chains)
 
 
 def rules_in_nftables(lines: Iterable[str]) -> Iterator[str]:
@@ -63,14 +66,12 @@ def rules_in_nftables(lines: Iterable[str]) -> Iterator[str]:
         elif line.startswith("chain "):
             chain, rules = line.split()[1], []
         elif line == "}":
-            translates = any(
-                re.search(r"(^| )(masquerade|snat)( |$)", rule.partition(" comment ")[0]) for rule in rules
-            )
+            translates = any(re.search(r"(^| )(masquerade|snat)( |$)", rule) for rule in rules)
             if chain and translates and table not in ("ip nat", "ip6 nat"):  # those two are iptables' own
                 yield from (f"{table} {chain}: {rule}" for rule in rules if not rule.startswith("type "))
             chain = ""
         else:
-            rules.append(line)
+            rules.append(_COMMENT.sub("", line))
 
 
 def pod_link(index_in_pod: int, index_on_node: int) -> str | None:

@@ -1,0 +1,42 @@
+"""The other ways to an answer, from a restricted namespace, with a warm-up, and beside other pods' DNS traffic."""
+
+import subprocess
+import sys
+
+from tests.cluster.cluster import SERVICE_IP
+from tests.cluster.using import IN_THE_CLUSTER, finish, left_behind, manifests, new_namespace, start
+from tests.support.tools import summary
+
+pytestmark = IN_THE_CLUSTER
+
+NEIGHBOUR = f"""
+import dns.message, dns.query, time
+while True:
+    dns.query.udp(dns.message.make_query("private.example", "A"), "{SERVICE_IP}")
+    time.sleep(0.2)
+"""
+
+
+def test_one_replica_and_an_untracked_cache(cluster, tmp_path):
+    scope = ["--namespace", new_namespace(cluster, "variants", restricted=True), "--privileged-namespace", "default"]
+    variants = ["--variant", "replica-2", "--variant", "cache-notrack", "--label", "after", "--cool-down", 0]
+    load = ["--warmup", 4, "--duration", 2, "--arrivals", "even", "--name", "kubernetes.default"]
+    with subprocess.Popen([*cluster.enter_network, sys.executable, "-c", NEIGHBOUR]) as neighbour:
+        try:
+            finish(start(cluster, "run", *scope, *variants, *load, "--out", tmp_path))
+        finally:
+            neighbour.kill()
+
+    for run in summary(tmp_path):
+        assert (run["lookups"], run["failed"]) == (200, 0)
+        # A lookup that is due as the warm-up ends can send its queries on either side of that moment.
+        assert abs(run["capture"]["queries"] - run["queries"]) <= 40 and run["queries"] == 800
+    assert not any(b"private" in pcap.read_bytes() for pcap in tmp_path.glob("*/capture/*.pcap"))
+
+    replica, cache = (manifests(tmp_path)[name] for name in ("after-replica-2", "after-cache-notrack"))
+    pods = cluster.get("pods", "--namespace=kube-system", "--selector=k8s-app=kube-dns")["items"]
+    search = "search variants.svc.cluster.local svc.cluster.local cluster.local corp.example"
+    assert replica["resolv_conf"] == f"{search}\nnameserver {pods[1]['status']['podIP']}\noptions ndots:5\n"
+    assert replica["servers"][pods[1]["metadata"]["name"]]["queries"] >= 2400
+    assert (replica["cluster"]["tracked"], cache["cluster"]["tracked"]) == (True, False)
+    assert left_behind(cluster) == []

@@ -1,0 +1,139 @@
+"""What a user is told when kubectl fails, and what is deleted afterwards."""
+
+import os
+import signal
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from dnspath.errors import HarnessError
+from dnspath.kube import access
+from dnspath.kube.discovery import configured_proxy_mode, find_cluster_dns
+from dnspath.kube.interrupts import Interrupts
+from dnspath.kube.kubectl import Forbidden, Kubectl, KubectlError, NotFound, Unreachable, explain_failure
+from dnspath.kube.live import LiveRun
+from tests.support.tools import dnspath
+
+JOB = {"kind": "Job", "metadata": {"name": "t-load", "uid": "1", "labels": {}}, "spec": {"completions": 1}}
+REFUSED = "The connection to the server 192.0.2.1:6443 was refused - did you specify the right host or port?"
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("stderr", "kind", "words"),
+    [
+        (f'E1225 11:00:00.1 7 memcache.go:265] "Unhandled Error"\n{REFUSED}', Unreachable, "check the kubeconfig"),
+        ("Unable to connect to the server: x509: certificate has expired", Unreachable, "certificate has expired"),
+        ("error: You must be logged in to the server (Unauthorized)", KubectlError, "log in"),
+        ('error: context "prod" does not exist', KubectlError, "kubectl config get-contexts"),
+        ('Error from server (NotFound): namespaces "shop" not found', NotFound, 'namespaces "shop" not found'),
+        (
+            'Warning: would violate PodSecurity\nError from server: admission webhook "w" denied the request: no tag',
+            Forbidden,
+            'the cluster refused a request: admission webhook "w" denied the request: no tag',
+        ),
+        ("", KubectlError, "it gave no reason"),
+    ],
+)
+def test_failures_are_told_apart(stderr, kind, words):
+    error = explain_failure(stderr)
+    assert type(error) is kind and words in str(error) and "memcache" not in str(error)
+
+
+def test_without_kubectl_the_command_says_so(tmp_path):
+    done = dnspath("kube", "run", "--image", "i", expect=4, env={"PATH": str(tmp_path)}, cwd=tmp_path)
+    assert "dnspath: kubectl is not on PATH" in done.stderr and list(tmp_path.iterdir()) == []
+
+
+def test_the_context_is_pinned_for_every_later_call(kubectl):
+    kubectl.connects()
+    assert str(access.connect(Kubectl())) == "prod (https://192.0.2.1), namespace shop"
+    assert kubectl.calls[-1].startswith("--context=prod --namespace=shop ")
+    assert access.connect(Kubectl("--odd name", "other")).kubectl.namespace == "other"
+    assert kubectl.calls[-2].startswith("--context=--odd name --namespace=other ")
+
+
+def test_lacking_rights_are_named_before_anything_is_made(kubectl):
+    kubectl.on("create", '{"status": {"allowed": true}}\n{"status": {"allowed": false}}\n')
+    with pytest.raises(Forbidden, match="in namespace shop you are forbidden to create pods/exec; ask"):
+        access.require(Kubectl(None, "shop"), [("create", "jobs.batch"), ("create", "pods/exec")])
+
+
+def test_a_read_survives_a_hiccup_and_a_create_is_never_repeated(kubectl):
+    kubectl.on("get pods", [])
+    kubectl.on("get pods|create", fails=REFUSED, times=3)
+    with pytest.raises(Unreachable):
+        Kubectl().create([JOB])
+    assert Kubectl().find("pods") == [] and len(kubectl.calls) == 4
+
+
+def test_output_that_is_not_json_is_one_message(kubectl):
+    kubectl.on("get", "<html>Sign in</html>")
+    with pytest.raises(KubectlError, match="something other than JSON: '<html>Sign in"):
+        Kubectl().get("pod", "web")
+
+
+def test_what_may_not_be_read_is_left_out_with_the_reason(kubectl):
+    kubectl.forbid("get")
+    assert "forbidden to read the Service" in find_cluster_dns(Kubectl(), "kube-system/kube-dns").unreadable
+    assert configured_proxy_mode(Kubectl()) is None
+    kubectl.on("get service", {"spec": {"clusterIP": "10.96.0.10", "selector": {"a": "b"}}})
+    dns = find_cluster_dns(Kubectl(), "kube-system/kube-dns")
+    assert (dns.address, dns.replicas) == ("10.96.0.10", ()) and "list the pods in kube-system" in dns.unreadable
+
+
+@pytest.mark.parametrize(("line", "mode"), [('mode: "ipvs"', "ipvs"), ('mode: ""', "iptables"), ("  mode: x", None)])
+def test_the_proxy_mode_is_read_from_its_config_map(kubectl, line, mode):
+    kubectl.on("get configmap", {"data": {"config.conf": f"kind: KubeProxyConfiguration\n{line}\n"}})
+    assert configured_proxy_mode(Kubectl()) == mode
+
+
+@pytest.fixture
+def live(kubectl):
+    kubectl.on("create", JOB)
+    kubectl.on("delete")
+    kubectl.on("get pods", [])
+    said = []
+    with Interrupts() as interrupts:
+        run = LiveRun(Kubectl("prod", "shop"), "t", interrupts, SimpleNamespace(say=said.append, status=len))
+        run.said = said
+        yield run
+
+
+def test_a_create_that_may_have_arrived_is_deleted_too(kubectl, live):
+    kubectl.on("create", fails="error: unexpected EOF")
+    with pytest.raises(Unreachable), live:
+        live.create_job(JOB)
+    assert "delete job/t-load --ignore-not-found" in kubectl.calls[1]
+
+
+def test_a_clean_up_that_fails_gives_the_command_and_keeps_the_first_error(kubectl, live):
+    kubectl.on("get jobs,pods", [])
+    kubectl.on("delete", fails=REFUSED)
+    with pytest.raises(HarnessError, match="Job t-load was deleted by someone else"), live:
+        live.wait([live.create_job(JOB)], lambda job: False, 60)
+    assert "kubectl --context=prod --namespace=shop delete jobs," in live.said[0] and "dnspath/run=t" in live.said[0]
+
+
+def test_a_job_that_never_starts_is_reported_with_its_last_event(kubectl, live):
+    kubectl.on("get jobs,pods", [JOB])
+    kubectl.on("get events", [{"involvedObject": {"name": "t-load"}, "message": "no IP addresses left"}])
+    with pytest.raises(HarnessError, match=r"no IP addresses left.*--start-timeout"), live:
+        live.wait([live.create_job(JOB)], lambda job: False, 0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_is_put_off_only_as_often_as_asked(number):
+    with Interrupts() as interrupts:
+        with interrupts.put_off(1):
+            os.kill(os.getpid(), number)
+            interrupts.check()
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(number)
+        with pytest.raises(KeyboardInterrupt):
+            interrupts.check()

@@ -1,0 +1,47 @@
+"""The states that the test cluster cannot be made to show. tests/cluster/test_failures.py has the others."""
+
+import pytest
+
+from dnspath.kube.trouble import job_trouble, pod_trouble
+
+UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "0/3 nodes"}
+
+
+def pod(**status):
+    return {"metadata": {"name": "p"}, "spec": {"containers": [{"name": "c", "image": "i"}]}, "status": status}
+
+
+def in_state(**state):
+    return pod(containerStatuses=[{"name": "c", "state": state}])
+
+
+@pytest.mark.parametrize(
+    ("broken", "words"),
+    [
+        (pod(reason="Evicted", message="low on ephemeral-storage"), "(Evicted): low on ephemeral-storage"),
+        (pod(conditions=[{"type": "DisruptionTarget", "status": "True", "reason": "Preemption"}]), "(Preemption)"),
+        (in_state(waiting={"reason": "ImagePullBackOff", "message": "401"}), "--pull-secret"),
+        (in_state(terminated={"reason": "Error", "exitCode": 2}), "exit code 2"),
+    ],
+)
+def test_the_cause_is_named(broken, words):
+    assert words in pod_trouble(broken).message
+
+
+@pytest.mark.parametrize(
+    "fine", [pod(), in_state(waiting={"reason": "ContainerCreating"}), in_state(terminated={"exitCode": 0})]
+)
+def test_a_pod_on_its_way_is_no_trouble(fine):
+    assert pod_trouble(fine) is None
+
+
+def test_a_pod_may_wait_for_the_autoscalers_node():
+    assert pod_trouble(pod(conditions=[UNSCHEDULABLE]), node_is_coming=True) is None
+    assert "cannot be scheduled: 0/3 nodes" in pod_trouble(pod(conditions=[UNSCHEDULABLE])).message
+
+
+def test_only_this_jobs_own_refusals_count():
+    job = {"metadata": {"name": "j", "uid": "1"}}
+    refusal = {"reason": "FailedCreate", "message": "Error creating: exceeded quota"}
+    assert job_trouble(job, [{**refusal, "involvedObject": {"uid": "2"}}]) is None
+    assert job_trouble(job, [{**refusal, "involvedObject": {"uid": "1"}}]).message.endswith("j: exceeded quota")
