@@ -57,7 +57,7 @@ TABLES: dict[str, dict[str, str]] = {
         "name": "label",
         "value": "float64",
     },
-    # One row for each transmission that the client's capture saw go unanswered.
+    # One row for each transmission that the client's capture saw go unanswered, or be answered late.
     "losses": {
         "time_us": "int64",
         "point": "label",  # the capture that saw it

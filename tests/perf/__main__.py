@@ -1,0 +1,53 @@
+"""`make bench [ROWS="sockets reuse --loopback"]`: each figure beside its peer. Exits 1 if a required target is missed."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.perf import load
+from tests.perf.rig import Missing, rig
+
+
+def start(_):
+    def time_s(*command):
+        began_s = time.perf_counter()
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - began_s
+
+    script = Path(sys.executable).with_name("dnspath")
+    ours_s, bare_s = load.medians(lambda: time_s(script, "--help"), lambda: time_s(sys.executable, "-c", ""))
+    figure = f"{ours_s / bare_s:.1f}x ({ours_s * 1000:.0f} against {bare_s * 1000:.0f} ms)"
+    yield "dnspath --help against a bare Python start", figure, "<= 10x", ours_s <= 10 * bare_s
+
+
+REQUIRED = {"sockets": load.sockets, "reuse": load.reuse, "offered": load.offered}
+ROWS = REQUIRED | {"latency": load.latency, "capture": load.capture, "memory": load.memory, "start": start}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (all)")
+    parser.add_argument("--loopback", action="store_true", help="no veth and no NAT, where the kernel costs least")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"no such row: {', '.join(unknown)}")
+    missed = False
+    with tempfile.TemporaryDirectory() as folder, rig(Path(folder), loopback=options.loopback) as setup:
+        for name in options.rows or ROWS:
+            try:
+                for what, figure, target, held in ROWS[name](setup):
+                    print(f"{'ok  ' if held else 'MISS'}  {what:<50}  {figure}  [{target}]", flush=True)
+                    missed |= name in REQUIRED and not held
+            except Missing as error:
+                print(f"      {name}: not measured, since {error}", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except Missing as error:
+        sys.exit(f"the benchmarks cannot run: {error}")
