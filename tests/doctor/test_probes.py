@@ -50,6 +50,12 @@ def test_nameservers(doctor, first, second, troubles):
         assert doctor("--probe", resolv_conf=pod_file(ONE, TWO)).troubles == troubles
 
 
+def test_names_that_fail_or_are_missing(doctor):
+    with Server(lambda query: reply(query, rcode="SERVFAIL") if query.name == "broken.test" else healthy(query), ONE):
+        seen = doctor("--probe", "--name", "broken.test,gone.test.,example.com", resolv_conf=pod_file(ONE))
+    assert seen.troubles == {"name-fails": "error", "name-missing": "warning"}
+
+
 def test_one_lost_packet_is_no_finding(doctor):
     with Server(lambda query: healthy(query) if len(server.queries) > 1 else None, ONE) as server:
         assert doctor("--probe", resolv_conf=pod_file(ONE)).troubles == {}

@@ -60,6 +60,12 @@ def test_explanations(arguments, code, words):
     assert words in text
 
 
+def test_a_nameserver_replaces_those_of_the_file(tmp_path):
+    (tmp_path / "conf").write_text("nameserver 127.0.0.12\nsearch a.test\n")
+    with Server(records):
+        assert resolve("db", "--resolv-conf", str(tmp_path / "conf"), flags=FLAGS[:2])[0] == 0
+
+
 def test_truncation_and_a_closed_port():
     with Server(lambda query: reply(query, "192.0.2.1", truncated=query.transport == "udp")):
         assert "TCP was next" in resolve("db")[1]
@@ -81,8 +87,8 @@ def test_the_system_profile_follows_the_same_flags():
         (["db", "--ndots", "16"], "--ndots: .* 15"),
         (["db", "--type", "B"], "--type: 'B' is not a record type"),
         (["db", "--nameserver", "10.0.0.1:53"], "--nameserver: .* no port"),
-        (["db", "--nameserver", ""], "--nameserver: '' is not an IP address"),
-        (["db", "--nameserver", "::1", "--resolv-conf", "x"], "give one"),
+        (["db", "--nameserver", ""], "--nameserver: is empty"),
+        (["db", "--resolv-conf", "/nowhere"], "/nowhere: No such file"),
     ],
 )
 def test_bad_input(arguments, message):

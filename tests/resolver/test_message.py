@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from dnspath.resolver import message
 
 names = st.lists(st.binary(min_size=1, max_size=20), max_size=5).map(lambda labels: dns.name.Name([*labels, b""]))
-host_names = st.from_regex(r"[A-Za-z0-9_-]{1,30}(\.[A-Za-z0-9_-]{1,30}){0,4}\.?", fullmatch=True)
+labels = st.lists(st.text("aZ0_-", min_size=1, max_size=40), min_size=1, max_size=5)
+host_names = st.builds(lambda labels, end: ".".join(labels) + end, labels, st.sampled_from(("", ".")))
 
 
 def response(name, addresses, rcode=0, ttl=30):

@@ -28,6 +28,7 @@ def read(profile, text, **surroundings):
         ("nameserver 010.1\n" + SERVER, "nameservers", *[("8.0.0.1", "10.0.0.1")] * 2, ("10.0.0.1",)),
         ("nameserver FD00:0::A # ours", "nameservers", *[("fd00::a",)] * 3),
         ("search a b\r\n", "search", ("a", "b\r"), ("a", "b"), ("a", "b")),
+        ("# \0\nsearch a\n", "search", ("a",), (), ("a",)),
         ("domain a b\n", "search", ("a",), ("a", "b"), ("a",)),
         ("search a\nsearch \n", "search", ("a",), (), ()),
         ("search a .\n", "search", ("a", "."), ("a", "."), ("a",)),

@@ -6,12 +6,11 @@ import ipaddress
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dnspath.cli.common import new_app, parse_flag, say
-from dnspath.cli.podflags import option, pod_from_flags, print_safely, words
 from dnspath.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,15 +19,25 @@ if TYPE_CHECKING:
 app = new_app()
 
 
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+def _words(values: list[str] | None) -> list[str]:
+    """A repeated flag's values, each of which may be a list."""
+    return [word for value in values or () for word in value.replace(",", " ").split()]
+
+
 def _describe_pod(manifest: Path | None, **flags: str | bool | None) -> Pod | None:
     """Flags go on top of the manifest. An empty cluster domain is one that kubelet allows and a scenario does not."""
     from dnspath.doctor.manifest import read_pod
+    from dnspath.scenario.files import load_scenario
 
     given = {key: value for key, value in flags.items() if value is not None and value is not False}
     if not manifest and not given:
         return None
     empty = {"cluster_domain": given.pop("cluster_domain")} if given.get("cluster_domain") == "" else {}
-    checked = pod_from_flags(**given)
+    checked = load_scenario(None, {"pod": given}).pod
     pod = read_pod(manifest) if manifest else checked
     return pod.model_copy(update={key: getattr(checked, key) for key in given} | empty)
 
@@ -55,26 +64,26 @@ def _parse_limit(text: str) -> int:
 
 @app.command()
 def doctor(
-    resolv_conf: Annotated[Path | None, option("FILE", "The pod's file; /etc/resolv.conf.")] = None,
-    node_resolv_conf: Annotated[Path | None, option("FILE", "The node's file, as kubelet reads it.")] = None,
-    dns_resolv_conf: Annotated[Path | None, option("FILE", "The file inside a DNS server's pod.")] = None,
-    corefile: Annotated[Path | None, option("FILE", "The DNS server's Corefile.")] = None,
-    profile: Annotated[list[str] | None, option("NAME", "Judge for this resolver only. May be repeated.")] = None,
-    cluster_dns: Annotated[list[str] | None, option("IP", "Kubelet's --cluster-dns. May be repeated.")] = None,
-    cluster_domain: Annotated[str | None, option("DOMAIN", "Kubelet's --cluster-domain; cluster.local.")] = None,
-    pod: Annotated[Path | None, option("FILE", "A manifest with the pod's DNS settings.")] = None,
-    namespace: Annotated[str | None, option("NAME", "The pod's namespace.")] = None,
-    dns_policy: Annotated[str | None, option("POLICY", "The pod's dnsPolicy; ClusterFirst.")] = None,
+    resolv_conf: Annotated[Path | None, _option("FILE", "The pod's file (/etc/resolv.conf).")] = None,
+    node_resolv_conf: Annotated[Path | None, _option("FILE", "The node's file, as kubelet reads it.")] = None,
+    dns_resolv_conf: Annotated[Path | None, _option("FILE", "The file inside a DNS server's pod.")] = None,
+    corefile: Annotated[Path | None, _option("FILE", "The DNS server's Corefile.")] = None,
+    profile: Annotated[list[str] | None, _option("NAME", "Judge for this resolver only. May be repeated.")] = None,
+    cluster_dns: Annotated[list[str] | None, _option("IP", "Kubelet's --cluster-dns. May be repeated.")] = None,
+    cluster_domain: Annotated[str | None, _option("DOMAIN", "Kubelet's --cluster-domain (cluster.local).")] = None,
+    pod: Annotated[Path | None, _option("FILE", "A manifest with the pod's DNS settings.")] = None,
+    namespace: Annotated[str | None, _option("NAME", "The pod's namespace.")] = None,
+    dns_policy: Annotated[str | None, _option("POLICY", "The pod's dnsPolicy (ClusterFirst).")] = None,
     host_network: Annotated[bool, typer.Option("--host-network", help="The pod has hostNetwork.")] = False,
     print_resolv_conf: Annotated[
         bool, typer.Option("--print-resolv-conf", help="Print the pod's file as kubelet composes it, and stop.")
     ] = False,
-    name: Annotated[list[str] | None, option("NAME", "A full name to cost and to probe. May be repeated.")] = None,
-    rate: Annotated[str | None, option("RATE", "Check conntrack headroom at this many lookups a second.")] = None,
-    conntrack_max: Annotated[str | None, option("N", "The node's nf_conntrack_max; this machine's.")] = None,
+    name: Annotated[list[str] | None, _option("NAME", "A full name to cost and to probe. May be repeated.")] = None,
+    rate: Annotated[str | None, _option("RATE", "Check conntrack headroom at this many lookups a second.")] = None,
+    conntrack_max: Annotated[str | None, _option("N", "The node's nf_conntrack_max (this machine's).")] = None,
     probe: Annotated[bool, typer.Option("--probe", help="Send a few queries to the nameservers.")] = False,
-    node_report: Annotated[Path | None, option("FILE", "The node's `--probe --json` output, to compare.")] = None,
-    pod_cidr: Annotated[str | None, option("CIDR", "The pods' range, for the masquerade rule.")] = None,
+    node_report: Annotated[Path | None, _option("FILE", "The node's `--probe --json` output, to compare.")] = None,
+    pod_cidr: Annotated[str | None, _option("CIDR", "The pods' range, for the masquerade rule.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Say what is wrong with a resolver path, and the fix. Exits 1 on a finding that breaks lookups.
@@ -92,7 +101,7 @@ def doctor(
         raise InputError("--node-report is compared with probes from here; add --probe")
     if conntrack_max and not rate:
         raise InputError("--conntrack-max is compared with a rate; add --rate")
-    names = [parse_flag("--name", check_name, text) for text in words(name)]
+    names = [parse_flag("--name", check_name, text) for text in _words(name)]
     if len(names) > probes.MAX_NAMES or "." in names:
         raise InputError(f"--name: give at most {probes.MAX_NAMES} host names")
     request = Request(
@@ -103,8 +112,8 @@ def doctor(
         pod=_describe_pod(
             pod, namespace=namespace, cluster_domain=cluster_domain, dns_policy=dns_policy, host_network=host_network
         ),
-        cluster_dns=[parse_flag("--cluster-dns", check_address, text) for text in words(cluster_dns)],
-        profiles=[text.lower() for text in words(profile)] or PROFILES,
+        cluster_dns=[parse_flag("--cluster-dns", check_address, text) for text in _words(cluster_dns)],
+        profiles=[text.lower() for text in _words(profile)] or PROFILES,
     )
     patient = gather(request)
     if print_resolv_conf:
@@ -123,5 +132,5 @@ def doctor(
         from_node=probes.read_node_report(node_report) if node_report else (),
         pod_cidr=pod_cidr and str(parse_flag("--pod-cidr", lambda text: ipaddress.ip_network(text, False), pod_cidr)),
     )
-    print_safely(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
+    print(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
     raise typer.Exit(1 if report.breaks_lookups else 0)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dnspath.cli import flags
 from dnspath.cli.common import new_app, parse_flag, say
-from dnspath.cli.podflags import option, pod_from_flags, print_safely, words
 from dnspath.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dnspath.resolver.machine import Result
 
 app = new_app()
+_NO_FILE = "the flags"
 
 
 def _parse_types(text: str) -> tuple[int, ...]:
@@ -30,6 +31,22 @@ def _parse_types(text: str) -> tuple[int, ...]:
         return Name.model_validate({"name": "any", "types": text}).types
     except ValidationError as error:
         raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def _choose_file(path: Path | None, nameserver_flags: list[str]) -> tuple[str, str]:
+    """Its name and its text. As for a load, --nameserver replaces the servers of a named file or a pod's own."""
+    from dnspath.doctor.patient import read_resolv_conf
+    from dnspath.engine.system import HOST_RESOLV_CONF
+    from dnspath.engine.target import in_kubernetes_pod, parse_nameservers
+    from dnspath.resolver.kubelet import with_nameservers
+
+    servers = parse_nameservers(nameserver_flags)
+    if nameserver_flags and not servers:
+        raise InputError("--nameserver: is empty; give an IP address")
+    if servers and not path and not in_kubernetes_pod():
+        return _NO_FILE, with_nameservers("", servers)
+    path = path or HOST_RESOLV_CONF
+    return str(path), with_nameservers(read_resolv_conf(path).decode("latin-1"), servers)
 
 
 def _ask_system(resolv_conf: bytes, name: str, types: tuple[int, ...], timeout_s: float) -> tuple[Result, Trace]:
@@ -45,51 +62,46 @@ def _ask_system(resolv_conf: bytes, name: str, types: tuple[int, ...], timeout_s
 @app.command()
 def resolve(
     name: Annotated[str, typer.Argument(metavar="NAME", help="As an application would pass it.")],
-    resolv_conf: Annotated[Path | None, option("FILE", "The file to follow; /etc/resolv.conf.")] = None,
-    nameserver: Annotated[list[str] | None, option("IP", "Ask this server, with no file. May be repeated.")] = None,
-    profile: Annotated[str, option("NAME", "glibc (the default), musl, musl-1.2.3, go or system.")] = "glibc",
-    ndots: Annotated[str | None, option("N", "Replaces the file's ndots.")] = None,
-    search: Annotated[list[str] | None, option("DOMAIN", "Replaces the file's search list. May be repeated.")] = None,
-    options: Annotated[list[str] | None, option("OPTION", "Adds an option, such as use-vc.", "--option")] = None,
-    kind: Annotated[str, option("TYPE", "A, AAAA, both (the default), or one such as SRV.", "--type")] = "both",
+    resolv_conf: Annotated[
+        Path | None, typer.Option(metavar="F", help="The file to follow (/etc/resolv.conf).")
+    ] = None,
+    nameserver: flags.Nameserver = None,
+    profile: flags.Profile = None,
+    ndots: flags.Ndots = None,
+    search: flags.Search = None,
+    options: flags.Options = None,
+    kind: Annotated[str, typer.Option("--type", metavar="T", help="A, AAAA, both, or one such as SRV.")] = "both",
     as_json: Annotated[bool, typer.Option("--json", help="Print the lookup as JSON.")] = False,
 ) -> None:
     """Make one lookup as a pod's resolver would, and explain each query. Exits 0 with an answer, 1 without."""
     from dnspath.doctor.explain import Explanation
-    from dnspath.doctor.patient import HOST_RESOLV_CONF, read_resolv_conf
     from dnspath.engine.single import resolve_once
     from dnspath.resolver.kubelet import with_overrides
     from dnspath.resolver.machine import Outcome, ThreadState
     from dnspath.resolver.profiles import load_resolver
-    from dnspath.scenario.fields import check_address
+    from dnspath.scenario.overrides import scenario_from_flags
 
     if not name or not name.isprintable():
         raise InputError(f"{name[:80]!r} is not a name; give one such as api.example.com")
-    if resolv_conf and nameserver:
-        raise InputError("--resolv-conf and --nameserver both say whom to ask; give one")
     types = parse_flag("--type", _parse_types, kind)
-    pod = pod_from_flags(profile=profile, ndots=ndots, search=search and words(search), options=words(options))
+    pod = scenario_from_flags(None, {"profile": profile, "ndots": ndots, "search": search, "options": options})[0].pod
     if len(pod.profiles) > 1:
         raise InputError("--profile: one lookup has one profile; give one")
     (profile,) = pod.profiles
-    if nameserver:
-        servers = [parse_flag("--nameserver", check_address, server) for server in words(nameserver) or [""]]
-        source, text = "--nameserver", "".join(f"nameserver {server}\n" for server in servers)
-    else:
-        path = resolv_conf or HOST_RESOLV_CONF
-        source, text = str(path), read_resolv_conf(path).decode("latin-1")
+    source, text = _choose_file(resolv_conf, nameserver or [])
     data = with_overrides(text, pod).encode("latin-1")
     reader = "glibc" if profile == "system" else profile
-    resolver = load_resolver(reader, data, hostname=socket.gethostname(), environ=os.environ)
+    hostname, environ = ("", {}) if source == _NO_FILE else (socket.gethostname(), dict(os.environ))
+    resolver = load_resolver(reader, data, hostname=hostname, environ=environ)
     for remark in resolver.config.remarks:
-        # Line numbers would be those of the file with the flags laid over it.
-        shown = remark if data == text.encode("latin-1") else remark._replace(line=None)
-        say(f"warning: {source}: {shown}")
+        # With flags laid over the file, its lines have moved.
+        is_as_saved = not nameserver and data == text.encode("latin-1")
+        say(f"warning: {source}: {remark if is_as_saved else remark._replace(line=None)}")
     thread = ThreadState()
     if profile == "system":
         result, trace = _ask_system(data, name, types, resolver.config.timeout_s)
     else:
         result, trace = resolve_once(resolver, name, types, thread)
     explanation = Explanation(name, types, profile, source, resolver, thread, result, trace)
-    print_safely(json.dumps(explanation.as_json(), indent=2) if as_json else explanation.as_text())
+    print(json.dumps(explanation.as_json(), indent=2) if as_json else explanation.as_text())
     raise typer.Exit(0 if result.outcome == Outcome.ANSWER else 1)

@@ -41,7 +41,8 @@ def amplification(patient: Patient, name: str) -> Iterator[Finding]:
     profiles_by_cost = defaultdict(list)
     for profile, resolver in patient.resolvers.items():
         cost = cost_of(resolver, name)
-        profiles_by_cost[cost.names, cost.queries, resolver.config.ndots].append(profile)
+        if name.removesuffix(".") in resolver.candidates(name):
+            profiles_by_cost[cost.names, cost.queries, resolver.config.ndots].append(profile)
     for (names, queries, ndots), profiles in profiles_by_cost.items():
         if names > 1:
             cause = (

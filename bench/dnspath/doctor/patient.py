@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dnspath.doctor.corefile import Forwarding, read_corefile
+from dnspath.engine.system import HOST_RESOLV_CONF
+from dnspath.engine.target import in_kubernetes_pod
 from dnspath.errors import InputError
 from dnspath.resolver import kubelet
 from dnspath.resolver.config import MAX_FILE_BYTES, MAX_NAMESERVERS, Remark, parse_address
@@ -19,7 +21,6 @@ from dnspath.resolver.stub import Stub
 from dnspath.scenario.pod import Pod
 from dnspath.textfile import read_bytes
 
-HOST_RESOLV_CONF = Path("/etc/resolv.conf")
 _USUAL_CLUSTER_DNS = "10.96.0.10"
 
 
@@ -124,7 +125,7 @@ def _forgiving_reading(resolv_conf: bytes) -> Stub:
 
 
 def _stands_in_pod() -> bool:
-    if "KUBERNETES_SERVICE_HOST" in os.environ:
+    if in_kubernetes_pod():
         return True
     return HOST_RESOLV_CONF.exists() and bool(
         cluster_domain_of(_forgiving_reading(read_resolv_conf(HOST_RESOLV_CONF)).config.search)

@@ -12,18 +12,18 @@ from typing import Any
 from dnspath.doctor import cost
 from dnspath.doctor.checks import check_files
 from dnspath.doctor.finding import Finding, Severity, counted
-from dnspath.doctor.patient import Patient
+from dnspath.doctor.patient import Patient, is_loopback
 from dnspath.doctor.probes import Probe, is_cluster_name, run_probes
 from dnspath.doctor.symptoms import Symptoms
 
 _WIDTH = 100
 _SHOWN_LINES = 12
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NOT_PLAIN = re.compile(r"[^\t\n -~]")
 
 
 def printable(text: str) -> str:
-    """Text from a file or the wire must not steer the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    """Text from a file or the wire must not steer the terminal, nor hide a no-break space."""
+    return _NOT_PLAIN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def paragraph(text: str, lead: str = "") -> str:
@@ -55,8 +55,17 @@ class Report:
         }
 
     def as_text(self) -> str:
-        blocks = [self._file_text(), *map(_finding_text, self.findings), self._closing_text()]
-        return printable("\n\n".join(blocks))
+        blocks = [self._file_text(), self._probes_text(), *map(_finding_text, self.findings), self._closing_text()]
+        return printable("\n\n".join(filter(None, blocks)))
+
+    def _probes_text(self) -> str:
+        rows = [
+            (f"{p.role} {p.server}", f"*.{p.search_domain}" if p.search_domain else p.name, p.reply, *p.addresses[:2])
+            for p in self.probes or ()
+        ]
+        widths = [max((len(row[column]) for row in rows), default=0) for column in range(2)]
+        lines = [f"    {who:<{widths[0]}}  {name:<{widths[1]}}  {' '.join(reply)}" for who, name, *reply in rows]
+        return "\n".join(["Asked:", *lines]) if rows else ""
 
     def _file_text(self) -> str:
         lines = self.patient.resolv_conf.decode(errors="replace").split("\n")
@@ -103,12 +112,15 @@ def examine(
         findings += cost.headroom(patient, outside, rate, cost.read_table(conntrack_max))
     probes = run_probes(patient, names, from_node) if probe else None
     if probes:
-        findings += Symptoms(patient, probes, from_node, pod_cidr).findings()
+        findings += Symptoms(patient, probes, from_node, pod_cidr).findings(must_exist=names)
     findings.sort(key=lambda finding: list(Severity).index(finding.severity))
     missing = {
         "the node's file and the upstream (--node-resolv-conf)": patient.node,
         "conntrack headroom (--rate)": rate,
         "what the nameservers answer (--probe)": probe,
-        "the nameservers, since none is named that could be probed": not probe or patient.nameservers,
+        "the pod's nameservers, since no address is given for them": not probe or patient.nameservers,
+        "the upstream as the node sees it, since the node's report has only loopback addresses; make it with "
+        "--resolv-conf /run/systemd/resolve/resolv.conf": not from_node
+        or not all(is_loopback(p.server) for p in from_node),
     }
     return Report(patient, findings, probes, [what for what, given in missing.items() if not given])

@@ -53,15 +53,20 @@ class Symptoms:
             for probe in self._by_server.get(server, ())
         ]
         self._outside_works = any(
-            probe.reply in RESOLVED for probe in self._heard if not is_cluster_name(patient, probe.name)
+            probe.reply in RESOLVED
+            for probe in (self._heard if patient.nameservers else probes)
+            if not is_cluster_name(patient, probe.name)
         )
         self._musls = tuple(profile for profile in patient.resolvers if profile.startswith("musl"))
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, must_exist: Sequence[str]) -> Iterator[Finding]:
         yield from self._silent_nameservers()
         yield from self._upstreams()
         for name, probes in _grouped(self._heard, lambda probe: probe.name).items():
             yield from self._one_name(name, probes)
+            if {name, f"{name}."} & set(must_exist) and all(probe.reply == "NXDOMAIN" for probe in probes):
+                cause = f"every nameserver says that {name} does not exist"
+                yield Finding("name-missing", Severity.WARNING, cause, "give the full name, since probes do not search")
         for domain, probes in self._by_domain.items():
             for same in _grouped(probes, lambda probe: probe.reply).values():
                 yield from self._search_domain(domain, same[0])

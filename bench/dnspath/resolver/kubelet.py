@@ -150,5 +150,13 @@ def with_overrides(resolv_conf: str, pod: Pod) -> str:
     return "".join(lines) + DnsSettings([], list(pod.search or ()), options).text
 
 
+def with_nameservers(resolv_conf: str, nameservers: Sequence[str]) -> str:
+    """Replaces a file's nameservers, if any are given."""
+    if not nameservers:
+        return resolv_conf
+    kept = [line for line in resolv_conf.split("\n") if line.split()[:1] != ["nameserver"]]
+    return DnsSettings(list(nameservers)).text + "\n".join(kept)
+
+
 def pod_resolv_conf(pod: Pod, node_resolv_conf: str | None, cluster_dns: Sequence[str]) -> str:
     return with_overrides(compose(pod, node_resolv_conf, cluster_dns).text, pod)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Generator
 from functools import lru_cache
@@ -124,7 +125,8 @@ class Musl(Stub):
         return 2 * len(self.nameservers), len(set(self.nameservers))
 
     def candidates(self, name: str) -> tuple[str, ...]:
-        return tuple(text.removesuffix(".") for text, _ in self._walk(name))
+        well_formed = itertools.takewhile(lambda step: not step[1][-1], self._walk(name))
+        return tuple(text.removesuffix(".") for text, _ in well_formed)
 
     def _plan_walk(self, name: str) -> tuple[tuple[str, bytes], ...]:
         name = as_bytes_text(name)
