@@ -1,7 +1,9 @@
 """Plain `locust -f`, as a subprocess."""
 
+import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -56,7 +58,8 @@ def test_locusts_counts_are_the_runs_and_the_slowest_lookups_survive(tmp_path, p
 
     with Server(behave) as server:
         flags = ["--dnspath-name", "web", "--dnspath-name", "absent.", "--dnspath-options", "timeout:2"]
-        locust(tmp_path, "-t", 2, "-u", 3, "--json-file", "stats", *flags, *processes, expect=1, rate=100)
+        flags += ["--csv", "stats", "--json-file", "stats"]
+        locust(tmp_path, "-t", 2, "-u", 3, *flags, *processes, expect=1, rate=100)
     figures, lookups = only_run(tmp_path)
     entries = {entry["name"]: entry for entry in json.loads((tmp_path / "stats.json").read_text())}
     assert (figures["lookups"], figures["stalled"], figures["complete"], own_problems(figures)) == (200, 1, True, [])
@@ -68,12 +71,15 @@ def test_locusts_counts_are_the_runs_and_the_slowest_lookups_survive(tmp_path, p
         assert min(map(float, entries[name]["response_times"])) == pytest.approx(rows.latency_us.min() / 1000, rel=0.06)
     assert entries["absent."]["num_failures"] == figures["failed"] > 0
     assert entries["web"]["max_response_time"] > 2000
+    total = list(csv.DictReader((tmp_path / "stats_stats.csv").read_text().splitlines()))[-1]
+    assert float(total["50%"]) == pytest.approx(figures["latency_ms"]["p50"], rel=0.15)
 
 
 @pytest.mark.parametrize(("limits", "code"), [({"max_failed": "1%"}, 1), ({"max_failed": "90%", "max_p99": "1s"}, 3)])
 def test_limits_set_the_exit_code(tmp_path, limits, code):
     with Server(healthy):
         done = locust(tmp_path, expect=code, name="web,absent.", duration=1, **limits)
+    assert re.search(r"Aggregated +100 .*\| +[\d.]+ +\d\.\d\d ", done.stderr)
     assert ("regression" if code == 1 else "inconclusive") in done.stdout.lower()
 
 
@@ -130,7 +136,7 @@ def test_the_web_ui_starts_and_stops_runs_with_its_own_fields(tmp_path):
         assert "dnspath_rate" in wait_until(lambda: ask("/"))
         ask("/swarm", user_count=2, spawn_rate=10, dnspath_name="web", dnspath_rate=50, dnspath_label="first")
         wait_for_lookups(tmp_path / "out", 20)
-        ask("/stop")
+        ask("/stop", now=1)
         shown = json.loads(ask("/stats/requests"))["stats"][-1]["num_requests"]
         ask("/swarm", user_count=2, spawn_rate=10, dnspath_duration=1, dnspath_label="second")
         wait_until(lambda: len(list(tmp_path.glob("out/*/lookups.parquet"))) == 2)

@@ -1,4 +1,4 @@
-"""`make bench [ROWS="sockets reuse --loopback"]`: each figure beside its peer. Exits 1 if a required target is missed."""
+"""`make bench [ROWS="sockets reuse"]`: each figure beside its peer. Exits 1 if a required target is missed."""
 
 import argparse
 import subprocess
@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.perf import load
+from tests.perf import large_results, load
 from tests.perf.rig import Missing, rig
 
 
@@ -23,8 +23,22 @@ def start(_):
     yield "dnspath --help against a bare Python start", figure, "<= 10x", ours_s <= 10 * bare_s
 
 
+def results(_):
+    for command, by_size in large_results.measure().items():
+        (small_s, _), (large_s, large_mb) = by_size.values()
+        figure = f"{large_s / small_s:.1f}x ({large_s:.1f} against {small_s:.1f} s), {large_mb:.0f} MB"
+        held = large_s <= 12 * small_s and large_mb < 2000
+        yield f"{command} of 10 million lookups against 1 million", figure, "<= 12x, < 2 GB", held
+
+
 REQUIRED = {"sockets": load.sockets, "reuse": load.reuse, "offered": load.offered}
-ROWS = REQUIRED | {"latency": load.latency, "capture": load.capture, "memory": load.memory, "start": start}
+ROWS = REQUIRED | {
+    "latency": load.latency,
+    "capture": load.capture,
+    "memory": load.memory,
+    "results": results,
+    "start": start,
+}
 
 
 def main():

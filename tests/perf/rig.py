@@ -16,7 +16,6 @@ from tests.support.tools import DNSPATH
 NAME = "api.example.com"
 SERVICE, SERVER = "10.96.0.10", "10.244.2.2"
 GENERATOR_CORE, RESPONDER_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
-_DNAT = f"table ip kube {{ chain services {{ type nat hook prerouting priority -100; ip daddr {SERVICE} dnat to {SERVER}; }}; }}"
 _WIRING = f"""
 mount -t tmpfs none /run
 ip netns add node
@@ -32,7 +31,9 @@ ip -n dns address add {SERVER}/24 dev eth0
 ip route add {SERVICE} via 10.244.1.1
 ip -n dns route add 10.244.1.0/24 via 10.244.2.1
 nsenter --net=/run/netns/node sh -c 'echo 1 > /proc/sys/net/ipv4/ip_forward'
-nsenter --net=/run/netns/node nft '{_DNAT}'
+nsenter --net=/run/netns/node nft 'add table ip kube
+    add chain ip kube services {{ type nat hook prerouting priority -100; }}
+    add rule ip kube services ip daddr {SERVICE} dnat to {SERVER}'
 """
 
 

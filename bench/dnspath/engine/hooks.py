@@ -16,7 +16,7 @@ from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
 
 from dnspath import linux
-from dnspath.engine import options, protocol, stats
+from dnspath.engine import fine_times, options, protocol
 from dnspath.engine.coordinator import Coordinator
 from dnspath.engine.target import find_target, in_kubernetes_pod
 from dnspath.engine.worker import Worker
@@ -185,7 +185,7 @@ def session_of(environment: Environment) -> Session:
 
 
 def _on_init(environment: Environment, **_: Any) -> None:
-    stats.use_fine_buckets()
+    fine_times.install()
     try:
         _sessions[environment] = Session(environment)
     except DnspathError as error:

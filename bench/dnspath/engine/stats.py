@@ -1,4 +1,4 @@
-"""Feeding Locust's own statistics, in bulk and with sub-millisecond times."""
+"""Feeding Locust's own statistics, in bulk."""
 
 from __future__ import annotations
 
@@ -6,25 +6,15 @@ import time
 from collections import defaultdict
 from typing import Any
 
-import locust.stats
 import numpy as np
 from locust.env import Environment
 from locust.stats import StatsEntry, StatsError
 from numpy.typing import NDArray
 
+from dnspath.engine.fine_times import bucket_ms
 from dnspath.results.batch import Batch, Kind
 
 MAX_ROWS = 50  # names shown apart in Locust's table; later ones go under their class
-
-
-def bucket_ms(response_time: float) -> Any:
-    """Two significant digits all the way down: Locust's own buckets file 0.3 ms under 0."""
-    rounded = float(f"{response_time:.2g}")
-    return rounded if rounded < 10 else int(rounded)
-
-
-def use_fine_buckets() -> None:
-    locust.stats.bucket_response_time = bucket_ms
 
 
 class Feed:

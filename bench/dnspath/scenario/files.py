@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from dnspath.errors import InputError
 from dnspath.scenario.document import Document, Location
 from dnspath.scenario.model import MAX_RUNS, SWEPT_SECTIONS, RunSpec, Scenario, Variant, overlay
+from dnspath.scenario.servers import anchor_cache_configs
 from dnspath.scenario.workload import Name
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -42,6 +43,7 @@ def load_scenario(name_or_path: str | None, overrides: Mapping[str, Any] | None 
                 location = ("names", origins[int(location[1])], *location[2:])
             return f"{document.place(location)}: {_dotted(location)}".removesuffix(": ")
 
+        anchor_cache_configs(values, document.path.parent)
         scenario = _validate(values, in_file)
         if not overrides:
             return scenario
