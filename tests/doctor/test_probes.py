@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.server import Server, reply, zone
-from tests.support.tools import DNSPATH, need
+from tests.support.tools import DNSPATH, dnspath, need
 
 ONE, TWO = "127.0.0.11", "127.0.0.12"
 RECORDS = {"kubernetes.default.svc.cluster.local": ["10.96.0.1"], "example.com": ["192.0.2.1"]}
@@ -138,3 +138,31 @@ def test_a_refusing_upstream_gets_a_rule_for_the_pods_range(doctor):
     assert seen.findings["upstream-node-only"]["commands"][0] == (
         f"iptables -t nat -I POSTROUTING -s 10.244.0.0/16 -d {ONE}/32 -p udp --dport 53 -j MASQUERADE --random-fully"
     )
+
+
+CLOUD = """\
+pod: {options: [timeout:1]}
+names: [api.example.com]
+lab: {faults: {upstream-subnet-only: true}}
+variants:
+  - {name: node, pod: {host_network: true, dns_policy: Default}}
+  - direct
+  - masquerade-upstream
+"""
+
+
+@pytest.mark.slow
+def test_the_labs_cloud_resolver_from_the_node_and_from_a_pod(tmp_path):
+    scenario, report = tmp_path / "cloud.yaml", tmp_path / "node.json"
+    scenario.write_text(CLOUD)
+
+    def examine(variant, *flags, expect):
+        command = [*DNSPATH, "doctor", "--probe", "--json", *flags]
+        return dnspath("lab", scenario, "--variant", variant, "--", *command, expect=expect).stdout
+
+    def troubles(text):
+        return {finding["code"] for finding in json.loads(text)["findings"] if finding["severity"] != "note"}
+
+    report.write_text(examine("node", "--name", "api.example.com", expect=0))
+    assert troubles(examine("direct", "--node-report", report, expect=1)) == {"upstream-node-only", "name-fails"}
+    assert troubles(examine("masquerade-upstream", "--node-report", report, expect=0)) == set()
