@@ -84,7 +84,8 @@ class RingSocket(SuperSocket):
 
     def take(self) -> tuple[bytes, Column, Column]:
         """The ready blocks' bytes, where in them each IP packet starts, and what the kernel says of it."""
-        blocks, headers, taken = [], [], 0
+        blocks: list[bytes] = []
+        headers, taken = [], 0
         while self.has_block and len(blocks) < _BLOCKS_AT_ONCE:
             start = self._next_block * _BLOCK_BYTES
             _, count, at, used = _BLOCK(self._ring, start)

@@ -180,7 +180,12 @@ class Decoder:
             client, server = destination + data[2:4] + TCP_MARK, source
         connection, at = client + server, (words >> 4) * 4
         if place and not self.copies.first_sight(
-            (self.ident, data[4:16] + size.to_bytes(4)), connection, server, not to_server, place, now_us
+            (self.ident, data[4:16] + (2 * size + to_server).to_bytes(4)),
+            connection,
+            server,
+            not to_server,
+            place,
+            now_us,
         ):
             return True
         if self._only_known_tcp and not to_server and not self.streams.knows(connection):

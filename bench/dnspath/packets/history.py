@@ -11,7 +11,7 @@ from dnspath.packets.frames import Column, mix
 from dnspath.packets.messages import Messages
 from dnspath.packets.troubles import HORIZON_US
 
-_A, _AAAA = 1, 28
+A, AAAA = 1, 28
 _REMEMBERED = 1 << 18  # queries: over six seconds' worth at 40,000 a second
 # A socket that inherits a port and its question also draws the same id once in 65,536 times. Below this many
 # such sockets, a repeat is no accident.
@@ -59,13 +59,13 @@ class History:
 
         before, same_name = self._earlier(new["before"], new)
         same_id, same_type, same_server = (before[name] == new[name] for name in ("id", "qtype", "server"))
-        other_half = same_name & same_server & (before["qtype"] + new["qtype"] == _A + _AAAA)
+        other_half = same_name & same_server & (before["qtype"] + new["qtype"] == A + AAAA)
         earlier, same_earlier_name = self._earlier(before["before"], new)
         is_repeat = (same_name & same_id & same_type & same_server) | (
             other_half & same_earlier_name & (_key(earlier) == _key(new))
         )
         self._queries["is_repeat"][numbers % _REMEMBERED] = is_repeat
-        is_second = other_half & (new["qtype"] == _AAAA)
+        is_second = other_half & (new["qtype"] == AAAA)
         fanned_out = same_name & same_id & same_type & ~same_server
         reuses = self._count_reuses(same_name & ~(is_repeat | is_second | fanned_out), queries.time_us)
         whole_pair = is_second & self._queries["is_repeat"][new["before"] % _REMEMBERED]

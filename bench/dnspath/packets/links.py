@@ -44,7 +44,7 @@ def is_readable(link_type: int) -> bool:
 def ip_starts(link_type: int, data: bytes, start: Column, end: Column) -> Column:
     """For a frame that holds no IP packet, its end."""
     if link_type in _HEADER_BYTES:
-        return np.minimum(start + _HEADER_BYTES[link_type], end)
+        return np.asarray(np.minimum(start + _HEADER_BYTES[link_type], end))
     if link_type not in _TYPE_AND_PAYLOAD_AT:
         spans = zip(start.tolist(), end.tolist(), strict=True)
         return np.array([first + _dissect(link_type, data[first:last]) for first, last in spans], np.int64)

@@ -28,7 +28,9 @@ class Retries:
         until_us = int(times_us.max())
         due = {timeout_us: self._take_due(timeout_us, until_us) for timeout_us in self._waiting}
         stalled_askers = {exchange.query.kin.asker for exchanges in due.values() for exchange in exchanges}
-        rows = np.flatnonzero(np.isin(askers, np.fromiter(stalled_askers, np.uint64))) if stalled_askers else []
+        if not stalled_askers:
+            return
+        rows = np.flatnonzero(np.isin(askers, np.fromiter(stalled_askers, np.uint64)))
         asked: dict[int, list[tuple[int, int]]] = {}
         for asker, time_us, endpoint in zip(
             *(column[rows].tolist() for column in (askers, times_us, endpoints)), strict=True

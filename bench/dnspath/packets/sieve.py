@@ -13,7 +13,7 @@ from dnspath.packets.copies import COPY_WITHIN_US
 from dnspath.packets.decode import DNS_PORT, Decoder
 from dnspath.packets.exchange import Kin
 from dnspath.packets.frames import Column, Frames, mix
-from dnspath.packets.history import History
+from dnspath.packets.history import A, History
 from dnspath.packets.matching import PROMPT_US, Matcher
 from dnspath.packets.messages import Messages, read_messages
 from dnspath.packets.text import question_of
@@ -59,7 +59,7 @@ class Sieve:
         self._matcher, self._ports = matcher, frozenset(ports)
         self._history = History()
         self._passed_on = _Recent()  # the matcher must see all of an exchange once it has seen any
-        self._tail = (np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64))
+        self._tail: tuple[Column, ...] = (np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64))
 
     def feed(self, frames: Frames) -> Column:
         """Returns which of the frames have to do with the DNS that is being counted."""
@@ -79,33 +79,34 @@ class Sieve:
     def _sift(self, data: bytes, messages: Messages) -> tuple[dict[int, Kin], Column, Messages]:
         """Returns the kin of the queries to pass on, by frame; the rows to pass on; and all the queries."""
         m = messages
-        ask, flow = mix(m.name, m.id << 16 | m.qtype), mix(m.endpoint, m.server)
+        ask, flow = _asks(m.name, m.id, m.qtype), mix(m.endpoint, m.server)
         is_copy, is_echo = self._find_copies(m, ask)
-        groups = _Groups(np.where(m.place > 0, ask, ask ^ flow))  # NAT changes the flow between copies
-        first = groups.first[groups.of]
+        apart = np.where(m.place > 0, np.uint64(0), flow)  # NAT changes the flow between copies
+        groups = _Groups(ask ^ apart)
         is_query = ~m.is_reply & ~is_copy
         known = self._passed_on.holds(groups.keys)
-        easy = (
-            ~known
-            & is_query[groups.first]
-            & (groups.count(is_query) == 1)
-            & (groups.count(m.is_reply & ~is_copy) == 1)
-            & (groups.count(m.is_reply & (flow == flow[first])) > 0)
-            & (groups.count((m.is_reply & ~m.is_final) | is_echo | (m.time_us - m.time_us[first] >= PROMPT_US)) == 0)
-        )
+        healthy = _healthy(m, groups, ask ^ flow, is_copy) & (groups.count(is_echo) == 0)
+        easy = healthy & ~known & (groups.count(is_query) == 1)
         if is_copy.any():  # `Copies` learns from a few healthy exchanges how each server's queries travel
-            easy[groups.of[np.unique(m.server, return_index=True)[1][:_SAMPLED_SERVERS]]] = False
+            rows = np.flatnonzero(easy[groups.of])
+            easy[groups.of[rows[np.unique(m.server[rows], return_index=True)[1][:_SAMPLED_SERVERS]]]] = False
 
         rows = np.flatnonzero(is_query)
         queries, group_of, kin = m.select(rows), groups.of[rows], {}
+        may_recur = [groups.keys[~healthy]]
         if len(rows):
-            kinship = self._history.add(queries, ~easy[group_of])
+            kinship = self._history.add(queries, ~healthy[group_of])
             easy[group_of[kinship.follows_open | (kinship.repeats > 0)]] = False
             hard = ~easy[group_of]
             columns = (_askers(queries), queries.endpoint, kinship.partner_id, kinship.fanned_out, kinship.repeats)
             kin = dict(zip(queries.frame[hard].tolist(), map(Kin, *(c[hard].tolist() for c in columns)), strict=True))
             self._count(data, queries, ~hard)
-        self._passed_on.add(groups.keys[~easy], int(m.time_us[-1]))
+            # glibc sends the answered half of a pair again too.
+            led = ~healthy[group_of] & (kinship.partner_id >= 0)
+            may_recur.append(_asks(queries.name[led], kinship.partner_id[led], A) ^ apart[rows[led]])
+            may_recur.append(groups.keys[group_of[kinship.follows_open]])
+        self._passed_on.add(np.concatenate(may_recur), int(m.time_us[-1]))
+        # A copy that trails its original into this batch matters only to an exchange that is still open.
         return kin, ~easy[groups.of] & (known[groups.of] | ~is_echo), queries
 
     def _find_copies(self, m: Messages, ask: Column) -> tuple[Column, Column]:
@@ -157,6 +158,20 @@ class Sieve:
                 result = self._matcher.unmatched_reply(time_us)  # a second reply to a query counted in bulk
             results.append(result)
         matters[rows] = results
+
+
+def _healthy(m: Messages, groups: _Groups, exchange: Column, is_copy: Column) -> Column:
+    """For each group, whether every query in it had one prompt and final reply."""
+    is_query = ~m.is_reply & ~is_copy
+    unanswered = is_query.copy()
+    unanswered[is_query] = ~np.isin(exchange[is_query], exchange[m.is_reply])
+    slow = m.time_us - m.time_us[groups.first[groups.of]] >= PROMPT_US
+    healthy: Column = is_query[groups.first] & (groups.count(is_query) == groups.count(m.is_reply & ~is_copy))
+    return healthy & (groups.count(unanswered | slow | (m.is_reply & ~m.is_final)) == 0)
+
+
+def _asks(name: Column, query_id: Column, qtype: Column | int) -> Column:
+    return mix(name, query_id << 16 | qtype)
 
 
 def _askers(queries: Messages) -> Column:

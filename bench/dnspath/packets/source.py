@@ -36,7 +36,7 @@ class CutOff(Exception):
 class Source:
     def __init__(self, file: io.BufferedIOBase, batch_bytes: int) -> None:
         self._file, self._batch_bytes = file, batch_bytes
-        self._data = b""
+        self._data, self._needed_bytes = b"", 0
         self.broken = False  # the compression ended early or was damaged
 
     def peek(self, size: int) -> bytes:
@@ -55,14 +55,17 @@ class Source:
         return self._data
 
     def next_batch(self, needed_bytes: int) -> bytes:
-        """Empty at the end of a whole file."""
-        data = self.peek(max(needed_bytes, self._batch_bytes))
+        """Empty at the end of a whole file. Until the next `skip`, later batches are no smaller."""
+        self._needed_bytes = max(self._needed_bytes, needed_bytes)
+        size = max(self._needed_bytes, self._batch_bytes)
+        data = self.peek(size)[:size]
         if len(data) < needed_bytes and (data or self.broken):
             raise CutOff
         return data
 
     def skip(self, size: int) -> None:
-        self._data = self._data[size:]
+        if size:
+            self._data, self._needed_bytes = self._data[size:], 0
 
 
 @contextlib.contextmanager

@@ -108,11 +108,11 @@ class _Survey:
             f"the capture missed {decoder.streams.holes:,} stretches of TCP, so messages may be missing": (
                 decoder.streams.holes
             ),
-            "the capture dropped packets of its own, so some of the losses listed may not be real": file.statistics.dropped,
+            "the capture dropped packets, so some of the losses listed may not be real": file.statistics.dropped,
             f"it holds no DNS on port {ports}; give another with --port": not (
                 counts.queries or counts.responses or decoder.unreadable
             ),
-            "it holds no replies at all; if they were filtered out or took another route, none of this is loss": (
+            "it holds no replies; if they were filtered out or took another route, none of this is loss": (
                 counts.queries and not counts.responses
             ),
             "too many queries were open at once to remember, so retransmits and late replies may be missed": (

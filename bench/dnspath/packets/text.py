@@ -44,8 +44,8 @@ def question_of(message: bytes) -> bytes:
 @lru_cache(maxsize=4096)
 def question_text(question: bytes) -> tuple[str, str | None]:
     """The name with no final dot, and the type. A name that was cut short ends in an ellipsis."""
-    labels, at = [], 0
-    while at < len(question) and 0 < (size := question[at]) < 64:
+    labels, at, end = [], 0, len(question)
+    while at < end and 0 < (size := question[at]) < 64:
         labels.append(question[at + 1 : at + 1 + size])
         at += 1 + size
     if b"".join(labels).replace(b"-", b"").replace(b"_", b"").isalnum():
@@ -56,7 +56,12 @@ def question_text(question: bytes) -> tuple[str, str | None]:
         except dns.exception.DNSException:
             name = "?"
     if question[at : at + 1] != b"\0":
-        return name + "...", None
+        return name.rstrip(".") + "...", None
     if len(question) < at + 3:
         return name, None
-    return name, dns.rdatatype.to_text(dns.rdatatype.RdataType.make(int.from_bytes(question[at + 1 : at + 3])))
+    return name, _type_text(question[at + 1 : at + 3])
+
+
+@lru_cache
+def _type_text(qtype: bytes) -> str:
+    return dns.rdatatype.to_text(dns.rdatatype.RdataType.make(int.from_bytes(qtype)))

@@ -11,7 +11,7 @@ from dnspath.packets.exchange import SHORTEST_TIMEOUT_US, Exchange, Gaps, Loss, 
 from dnspath.units import format_ms
 
 HORIZON_US = 30_000_000  # a UDP conntrack entry's life: no later reply could get back through NAT
-MAX_OPEN = 120_000
+MAX_OPEN = 80_000
 _MAX_SENDS = 32
 _MAX_QUESTIONS_PER_KEY = 8
 A_IN, AAAA_IN = b"\1\0\1", b"\x1c\0\1"  # how those questions end

@@ -1,0 +1,189 @@
+import itertools
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scapy.layers.inet import IP, TCP, UDP, IPOption_NOP, fragment
+from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, fragment6
+from scapy.layers.l2 import Dot1AD, Dot1Q, Ether
+from scapy.layers.vxlan import VXLAN
+
+from dnspath.packets.streams import SYN, Streams
+from dnspath.packets.text import question_text
+from tests.packets.wire import (
+    COOKED,
+    COOKED_V2,
+    IN,
+    OUT,
+    POD,
+    REPLICA,
+    SERVICE,
+    Ask,
+    cooked,
+    framed,
+    ip,
+    nonzero,
+    segment,
+    surveyed,
+)
+
+ASK, LOST = Ask(), Ask("lost.example", id=8)
+ASK6 = Ask(client="fd00::2", server="fd00::a")
+ETHER = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
+NODES, NODES6 = ip("192.0.2.1", "192.0.2.2"), ip("fd01::1", "fd01::2")
+ONE_OF_TWO_LOST = {"queries": 2, "responses": 1, "unanswered": 1}
+
+
+def with_options(packet):
+    return IP(src=packet.src, dst=packet.dst, options=[IPOption_NOP()] * 4) / packet[UDP]
+
+
+WRAPPINGS = {
+    "ethernet": (1, lambda packet: ETHER / packet),
+    "padded": (1, lambda packet: bytes(ETHER / packet) + bytes(30)),
+    "two vlans": (1, lambda packet: ETHER / Dot1AD(vlan=3) / Dot1Q(vlan=4) / packet),
+    "bsd loopback": (0, lambda packet: b"\2\0\0\0" + bytes(packet)),
+    "ppp, through scapy": (9, lambda packet: b"\xff\x03\x00\x21" + bytes(packet)),
+    "ip options": (101, with_options),
+    "vxlan": (1, lambda packet: ETHER / NODES / UDP(sport=999, dport=4789) / VXLAN(vni=1) / ETHER / packet),
+    "vxlan over ipv6": (101, lambda packet: NODES6 / UDP(sport=999, dport=8472) / VXLAN(vni=1) / ETHER / packet),
+    "vlan in vxlan": (101, lambda packet: NODES / UDP(sport=999, dport=8472) / VXLAN() / ETHER / Dot1Q() / packet),
+    "geneve": (
+        101,
+        lambda packet: NODES / UDP(sport=9, dport=6081) / (b"\2\0\x65\x58" + bytes(12) + bytes(ETHER / packet)),
+    ),
+    "ip in ip": (101, lambda packet: NODES / packet),
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_link_layers_and_tunnels(tmp_path, wrapping):
+    link_type, wrap = WRAPPINGS[wrapping]
+    timed = [*ASK.exchange(0), (1, LOST.query()), (2, ip(POD, SERVICE) / TCP(sport=5, dport=443) / UDP())]
+    found = surveyed(tmp_path, [(time_s, wrap(packet)) for time_s, packet in timed], link_type)
+    assert nonzero(found) == ONE_OF_TWO_LOST
+    assert (found["by_client"], found["by_name"]) == ({POD: 1}, {"lost.example": 1})
+
+
+def test_ipv6_extension_headers(tmp_path):
+    query = ip(ASK6.client, ASK6.server) / IPv6ExtHdrDestOpt() / ASK6.query()[UDP]
+    assert nonzero(surveyed(tmp_path, [(0, query), (0.1, ASK6.reply())])) == {"queries": 1, "responses": 1}
+
+
+@pytest.mark.parametrize("ask", [ASK, ASK6], ids=["ipv4", "ipv6"])
+def test_a_reply_counts_only_if_all_its_fragments_came(tmp_path, ask):
+    reply = ask.reply(addresses=200)
+    if ask is ASK:
+        pieces = fragment(reply, 1200)
+    else:
+        pieces = fragment6(IPv6(src=ask.server, dst=ask.client) / IPv6ExtHdrFragment(id=5) / reply[UDP], 1280)
+    assert len(pieces) == 3
+    for arriving, responses in ((pieces, 1), (pieces[::-1], 1), ([pieces[0], pieces[2], pieces[2]], 0)):
+        found = surveyed(tmp_path, [(0, ask.query()), *((0.1, piece) for piece in arriving)])
+        assert (found["responses"], found["unanswered"]) == (responses, 1 - responses)
+
+
+@pytest.mark.parametrize(("snap", "name"), [(60, "lost.example"), (50, "lost.exam..."), (34, "...")])
+def test_short_snap_lengths(tmp_path, snap, name):
+    found = surveyed(tmp_path, [(0, ASK.query()), (0.1, ASK.reply(addresses=5)), (1, LOST.query())], snap=snap)
+    assert nonzero(found) == ONE_OF_TWO_LOST
+    assert found["losses"][0]["qname"] == name
+
+
+def test_a_snap_length_that_hides_the_dns_is_named(tmp_path):
+    found = surveyed(tmp_path, ASK.exchange(0), snap=28)
+    assert found["notes"] == ["2 packets were cut too short to read; capture with `tcpdump -s 0`"]
+
+
+def test_long_names_that_differ_only_at_the_end_are_told_apart(tmp_path):
+    stem = ".".join(["x" * 60] * 4)
+    found = surveyed(tmp_path, [(0, Ask(f"{stem}.a").query()), (0.1, Ask(f"{stem}.b").reply())])
+    assert (found["unanswered"], found["by_name"]) == (1, {f"{stem}.a": 1})
+
+
+def test_odd_bytes_in_a_name_are_escaped():
+    assert question_text(b"\3a.b\2\x1b[\0\0\x21\0\1") == ("a\\.b.\\027[", "SRV")
+    assert question_text(b"\0\0\2\0\1") == (".", "NS")
+
+
+def through_a_node(ask, time_s, link_type, stops=99, ident=1):
+    """As `tcpdump -i any` sees a pod's query: by a veth, a bridge and the uplink, with DNAT and masquerade."""
+    outside = {"client": "fd01::1" if ":" in ask.client else "192.0.2.1", "port": 1234}
+    replica = "fd00:1::5" if ":" in ask.client else REPLICA
+    steps = [
+        (ask.query(ident), 5, 3),
+        (ask.query(ident, server=replica), 4, IN),
+        (ask.query(ident, server=replica, **outside), 2, OUT),
+        (ask.reply(ident, server=replica, **outside), 2, IN),
+        (ask.reply(ident), 4, OUT),
+        (ask.reply(ident), 5, OUT),
+    ]
+    return [(time_s + step / 1e4, cooked(*seen, link_type)) for step, seen in enumerate(steps[:stops])]
+
+
+@pytest.mark.parametrize("link_type", [COOKED, COOKED_V2])
+@pytest.mark.parametrize("ask", [ASK, ASK6], ids=["ipv4", "ipv6"])
+def test_one_packet_on_several_interfaces_and_through_nat_is_one_packet(tmp_path, link_type, ask):
+    assert nonzero(surveyed(tmp_path, through_a_node(ask, 0, link_type), link_type)) == {"queries": 1, "responses": 1}
+    timed = [*through_a_node(ask, 0, link_type, stops=3), *through_a_node(ask, 5, link_type)]
+    assert nonzero(surveyed(tmp_path, timed, link_type)) == {**ONE_OF_TWO_LOST, "retransmits": 1}
+
+
+@pytest.mark.parametrize(
+    ("stops", "cause", "last_seen"),
+    [(2, "lost_out", "interface 4 in"), (3, "unknown", "interface 2 out"), (4, "lost_back", "interface 2 in")],
+)
+def test_the_copies_show_where_on_the_host_it_was_lost(tmp_path, stops, cause, last_seen):
+    timed = [*through_a_node(LOST, 0, COOKED_V2, stops), *through_a_node(ASK, 9, COOKED_V2, ident=2)]
+    found = surveyed(tmp_path, timed, COOKED_V2)
+    assert nonzero(found) == ONE_OF_TWO_LOST
+    assert [(loss["cause"], loss["last_seen"], loss["client"]) for loss in found["losses"]] == [(cause, last_seen, POD)]
+
+
+def test_tcp_through_nat_on_several_interfaces(tmp_path):
+    query, reply = segment(framed(ASK.message.to_wire()), 1), segment(framed(ASK.answer()), 1, to_server=False)
+    translated_query, translated_reply = query.copy(), reply.copy()
+    translated_query.dst = translated_reply.src = REPLICA
+    seen = [(query, 5, IN), (translated_query, 2, OUT), (translated_reply, 2, IN), (reply, 5, OUT)]
+    timed = [(step / 1e4, cooked(*sighting)) for step, sighting in enumerate(seen)]
+    assert nonzero(surveyed(tmp_path, timed, COOKED_V2)) == {"queries": 1, "responses": 1}
+
+
+def test_a_resent_segment_is_not_a_resent_query(tmp_path):
+    query = segment(framed(ASK.message.to_wire()), 101)
+    timed = [(0, segment(b"", 100, flags="S")), (1, segment(b"", 100, flags="S")), (1.1, query), (1.3, query)]
+    timed.append((1.4, segment(framed(ASK.answer()), 500, to_server=False)))
+    assert nonzero(surveyed(tmp_path, timed)) == {"queries": 1, "responses": 1, "tcp_retransmits": 2}
+
+
+def test_tcp_goes_on_after_a_segment_that_the_capture_missed(tmp_path):
+    asks = [Ask(id=number) for number in range(3)]
+    size = len(framed(ASK.message.to_wire()))
+    timed = [(0, segment(framed(asks[number].message.to_wire()), 1 + number * size)) for number in (0, 2)]
+    timed.append((0.1, segment(framed(*(ask.answer() for ask in asks)), 1, to_server=False, ack=1 + 3 * size)))
+    found = surveyed(tmp_path, timed)
+    assert nonzero(found) == {"queries": 2, "responses": 3, "unmatched_responses": 1}
+    assert "missed 1 stretches of TCP" in found["notes"][0]
+
+
+def test_tcp_with_a_short_snap_length(tmp_path):
+    timed, sent, received = [], 1, 1
+    for number in range(3):
+        query, reply = framed(Ask(id=number).message.to_wire()), framed(Ask(id=number).answer(addresses=40))
+        timed += [(number, segment(query, sent)), (number + 0.1, segment(reply, received, to_server=False))]
+        sent, received = sent + len(query), received + len(reply)
+    assert nonzero(surveyed(tmp_path, timed, snap=64)) == {"queries": 3, "responses": 3}
+
+
+@given(st.lists(st.binary(min_size=12, max_size=400), min_size=1, max_size=6), st.integers(0, 2**32 - 1), st.data())
+def test_a_stream_gives_its_messages_however_it_is_cut_shuffled_and_repeated(messages, first, data):
+    stream = b"".join(struct.pack("!H", len(message)) + message for message in messages)
+    cuts = sorted({0, len(stream), *data.draw(st.lists(st.integers(0, len(stream)), max_size=8))})
+    spans = list(itertools.pairwise(cuts))
+    spans = data.draw(st.permutations(spans + data.draw(st.lists(st.sampled_from(spans), max_size=3))))
+    streams = Streams()
+    found = streams.add(b"c", True, first, SYN, b"", 0)
+    for start, end in spans:
+        found += streams.add(b"c", True, (first + 1 + start) % 2**32, 0, stream[start:end], end - start)
+    assert found == [message[:271] for message in messages]
