@@ -32,6 +32,10 @@ class Spot(NamedTuple):
     inside: str  # the node, if both points are on one
 
     @property
+    def points(self) -> set[str]:
+        return {self.last_seen, self.missing_at}
+
+    @property
     def between_nodes(self) -> bool:
         return bool(self.last_seen and self.missing_at and not self.inside)
 
@@ -45,7 +49,7 @@ class Spot(NamedTuple):
             return f"between {self.last_seen} and {self.missing_at}"
         if self.last_seen and self.cause in ("lost_out", "lost_back", "unknown"):
             return f"after {self.last_seen}"
-        return f"at {point}" if (point := self.last_seen or self.missing_at) else "place unknown"
+        return f"last seen at {self.last_seen}" if self.last_seen else "place unknown"
 
 
 @dataclass
@@ -69,8 +73,14 @@ def read_losses(runs: Sequence[StoredRun]) -> Losses:
     return losses
 
 
+def point_facts(points: Mapping[str, Any], point: str) -> Mapping[str, Any]:
+    """A capture of several interfaces is split into points named `POINT:INTERFACE`."""
+    found: Mapping[str, Any] = points.get(point) or points.get(point.partition(":")[0], {})
+    return found
+
+
 def _node(points: Mapping[str, Any], one: str, other: str) -> str:
-    nodes = {points.get(point, {}).get("node") or "" for point in (one, other)}
+    nodes = {point_facts(points, point).get("node") or "" for point in (one, other)}
     return nodes.pop() if len(nodes) == 1 else ""
 
 

@@ -8,7 +8,9 @@ from dnspath.analysis.tables import Table
 from dnspath.analysis.wording import printable
 
 # Beside Markdown's own signs: GitHub's mentions, references, mathematics, emoji and bare links.
-_SIGNS = re.compile(r"[\\`*\[\]|~$#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|^[-+=]|(?<=^\d)[.)](?= )|:(?=\S)|(?<=www)\.")
+_SIGNS = re.compile(
+    r"[\\`*\[\]|~$#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|^[-+=]|(?<=^\d)[.)](?= )|:(?=//|[\w+-]+:)|(?<=www)\."
+)
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@\u200b"})
 
 
@@ -18,7 +20,7 @@ def escape(text: str) -> str:
 
 def table(content: Table) -> str:
     rule = ["---" if column < content.text_columns else "---:" for column in range(len(content.headings))]
-    lines = [map(escape, content.headings), rule, *(map(escape, row) for row in content.rows)]
+    lines = [map(escape, content.unbroken_headings), rule, *(map(escape, row) for row in content.rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 

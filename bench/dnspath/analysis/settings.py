@@ -39,6 +39,10 @@ def surroundings_of(manifest: Mapping[str, Any]) -> Settings:
     return {
         **{key: host.get(key) for key in ("kernel", "machine", "cpus")},
         "server versions": sorted(versions),
+        **{
+            f"cluster {key}": (manifest.get("cluster") or {}).get(key)
+            for key in ("version", "proxy_mode", "masquerade")
+        },
         "dnspath": manifest.get("dnspath"),
     }
 

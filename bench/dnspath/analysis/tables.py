@@ -19,6 +19,15 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
 
+    @property
+    def unbroken_headings(self) -> list[str]:
+        """A terminal breaks a heading at each space, so some have one after a slash."""
+        return [heading.replace("/ ", "/") for heading in self.headings]
+
+    def only(self, *headings: str) -> Table:
+        columns = [self.headings.index(heading) for heading in headings]
+        return Table(headings, [[row[column] for column in columns] for row in self.rows], self.text_columns)
+
 
 def figure(value: float | None, write: Callable[[float], str] = "{:,.0f}".format) -> str:
     return NOT_MEASURED if value is None else write(value)

@@ -15,7 +15,6 @@ from dnspath.analysis.tables import Table, lookups_table, packets_table
 from dnspath.analysis.wording import printable
 from dnspath.results.stored import StoredRun
 
-_GAP = "  "
 _NARROWEST_LABEL = 10
 _WIDEST_PROSE = 100
 
@@ -55,15 +54,17 @@ def format_table(table: Table) -> str:
     rows = [[printable(cell) for cell in row] for row in table.rows]
     headings = [heading.split(" ") for heading in table.headings]
     widths = [max(map(len, [*words, *(row[column] for row in rows)])) for column, words in enumerate(headings)]
-    room = shutil.get_terminal_size().columns - sum(width + len(_GAP) for width in widths[1:])
-    widths[0] = min(widths[0], max(room, _NARROWEST_LABEL))
+    spare = shutil.get_terminal_size().columns - sum(widths)
+    gaps = len(widths) - 1
+    gap = 1 if gaps <= spare < 2 * gaps else 2
+    widths[0] = min(widths[0], max(widths[0] + spare - gap * gaps, _NARROWEST_LABEL))
 
     def line(cells: Sequence[str]) -> str:
         padded = (
             cell.ljust(width) if column < table.text_columns else cell.rjust(width)
             for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
         )
-        return _GAP.join(padded).rstrip()
+        return (" " * gap).join(padded).rstrip()
 
     def lines() -> Iterator[str]:
         bottom_up = itertools.zip_longest(*(reversed(words) for words in headings), fillvalue="")

@@ -37,7 +37,7 @@ ADVICE = {
         "A and AAAA race to make one conntrack entry, and the loser is dropped",
         "Use a kernel of 5.9 or later. Until then `options single-request-reopen` or `use-vc` cures glibc pods, "
         "but not musl ones.",
-        "A node-local cache with NOTRACK rules cures both.",
+        "A node-local cache with NOTRACK rules cures all.",
     ),
     "node_drop": Advice(
         "Packets are dropped inside a node",
@@ -58,16 +58,17 @@ ADVICE = {
     "upstream_loss": Advice(
         "The upstream resolver misses some of the queries forwarded to it",
         "Look for a packet limit or loss on the way to it (on AWS, 1,024 packets a second for each interface). "
-        "Forward less, with a final dot or a lower ndots, and spread the DNS pods over more nodes.",
+        "Forward less, by caching longer or searching less, and spread the DNS pods over more nodes.",
     ),
     "server_overload": Advice(
         "A DNS server's receive buffer overflows",
-        "It is not reading fast enough: add replicas, and raise or remove their CPU limit.",
-        "A node-local cache takes most of the load off them.",
+        "It is not reading fast enough: raise or remove its CPU limit, and for cluster DNS add replicas.",
+        "A node-local cache takes most of the load off cluster DNS.",
     ),
     "server_silent": Advice(
         "A DNS server gets queries and does not answer in time",
-        "Read its log, and check it for restarts, CPU throttling and a slow upstream.",
+        "Read its log, and check it for restarts, CPU throttling and a slow upstream. A firewall rule on its own "
+        "host looks the same, since captures see packets before such rules do.",
     ),
     "server_down": Advice(
         "Nothing listens at the nameserver's address",
@@ -88,6 +89,11 @@ ADVICE = {
         "The server answers REFUSED",
         "Its limit on queries in flight is reached (dnsmasq's dns-forward-max, CoreDNS's max_concurrent), or it "
         "does not serve this client. A slow upstream is what usually fills the limit: mend that, or raise it.",
+    ),
+    "loop": Advice(
+        "Cluster DNS forwards to itself",
+        "The resolv.conf that kubelet reads names a loopback address or the DNS Service. Give kubelet the real one, "
+        "with --resolv-conf=/run/systemd/resolve/resolv.conf under systemd-resolved, and restart the DNS pods.",
     ),
     "servfail": Advice(
         "The server answers SERVFAIL",

@@ -15,7 +15,15 @@ from dnspath.units import format_ms, format_share
 _MOST_CAUSES = 4
 _MINOR = 0.1  # of a variant's weightiest clue
 _WORTH_MENDING = 0.3  # of all queries
-_EASED_BY_FEWER_QUERIES = {"link_loss", "table_full", "nat_collision", "race", "server_overload", "unplaced", "slow"}
+_EASED_BY_FEWER_QUERIES = {
+    "link_loss",
+    "table_full",
+    "nat_collision",
+    "race",
+    "server_overload",
+    "unplaced",
+    "upstream_loss",
+}
 _OUTCOMES = {
     "refused": ("refused", "were refused"),
     "servfail": ("servfail", "ended in SERVFAIL"),
@@ -53,7 +61,7 @@ def _cause(hits: list[tuple[Clue, Group]], *, named: bool) -> Cause:
     evidence = f"In {group.label}, {clue.evidence}." if named else f"{clue.evidence[0].upper()}{clue.evidence[1:]}."
     if others := [other.label for _, other in hits if other is not group]:
         evidence += f" Likewise in {listed(others, most=3)}."
-    text = advice.text if group.has_server("cache") else f"{advice.without_cache} {advice.text}".strip()
+    text = advice.text if group.has_server("cache") else f"{advice.text} {advice.without_cache}".strip()
     return Cause(clue.kind, advice.title, [other.label for _, other in hits], evidence, text)
 
 
@@ -72,9 +80,11 @@ def _clues(group: Group, rivals: Sequence[Group]) -> list[Clue]:
 def _outcome_clues(group: Group) -> Iterator[Clue]:
     lookups = group.tally.count()
     for outcome, part in group.tally.where(failed=True).by("outcome").items():
-        if outcome in _OUTCOMES:
-            kind, what = _OUTCOMES[outcome]
-            clue = Clue(kind, part.count() / lookups, f"{part.count():,} of {lookups:,} lookups {what}")
+        kind, what = _OUTCOMES.get(outcome, ("", ""))
+        # After a timeout a resolver moves down the search list, and may report what a later name gave.
+        count = part.count(stalled=False) if kind == "not_found" else part.count()
+        if kind and count:
+            clue = Clue(kind, count / lookups, f"{count:,} of {lookups:,} lookups {what}")
             yield upstream_clue(group, clue) if kind == "servfail" and outside_only(group) else clue
 
 

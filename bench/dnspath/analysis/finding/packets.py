@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dnspath.analysis.groups import Group
-from dnspath.analysis.losses import Spot
+from dnspath.analysis.losses import Spot, point_facts
 
 _OUTSIDE_CLASSES = ("external", "unique", "missing")  # their search ends at the upstream resolver
 _EXPLAINS = 0.25  # a counter must rise by this share of the losses to be blamed for them
@@ -36,9 +36,10 @@ def packet_clues(group: Group) -> Iterator[Clue]:
         places.setdefault(_kind_of(group, spot), Counter())[spot] = count
     for kind, found in places.items() if harm else ():
         lost = found.total()
-        clue = Clue(kind, harm * lost / total, f"{lost:,} of {total:,} unanswered queries {_fate(found)}")
+        which = f"all {total:,}" if lost == total > 1 else f"{lost:,} of {total:,}"
+        clue = Clue(kind, harm * lost / total, f"{which} unanswered queries {_fate(found)}")
         if kind == "node_drop":
-            yield _blame_kernel(group, clue, lost) or _blame_ceiling(group, clue) or clue
+            yield _blame_kernel(group, clue, lost, placed=True) or _blame_ceiling(group, clue) or clue
         elif kind == "server_silent":
             yield _blame_server(group, clue, lost) or clue
         elif kind == "unplaced":
@@ -48,10 +49,10 @@ def packet_clues(group: Group) -> Iterator[Clue]:
 
 
 def _kind_of(group: Group, spot: Spot) -> str:
+    roles = {point_facts(group.manifest.get("captures", {}), point).get("role") for point in spot.points}
+    if "upstream" in roles:
+        return _upstream_kind(group)
     if spot.cause in ("lost_out", "lost_back"):
-        roles = {group.manifest.get("captures", {}).get(point, {}).get("role") for point in spot[1:3]}
-        if "upstream" in roles:
-            return "server_silent"
         if spot.inside:
             return "node_drop"
         # From a pod's own interface to another node, the client's node is a suspect too.
@@ -60,28 +61,31 @@ def _kind_of(group: Group, spot: Spot) -> str:
     return kinds.get(spot.cause, "wrong_source" if spot.cause == "wrong_source" else "unplaced")
 
 
+def _place(spot: Spot) -> str:
+    """Whichever way the packet was going."""
+    if spot.inside:
+        return f"inside {spot.inside}"
+    return f"between {' and '.join(sorted(spot.points))}" if spot.between_nodes else spot.where
+
+
 def _fate(spots: Counter[Spot]) -> str:
     spot = spots.most_common(1)[0][0]
     if spot.cause in ("lost_out", "lost_back"):
-        same_place = all({*other[1:3]} == {*spot[1:3]} for other in spots)
-        where = f"inside {spot.inside}" if spot.inside else spot.where
-        return f"were lost {where}" if same_place else f"were lost, most often {where}"
+        return f"were lost{', most often' if len(set(map(_place, spots))) > 1 else ''} {_place(spot)}"
     if spot.cause == "unknown":
-        return "left no trace of where they went"
-    return f"were {spot.what}" + (f" {spot.where}" if len(spots) == 1 and spot.last_seen else "")
+        return "could not be followed"
+    return f"were {spot.what}" + (f" ({spot.where})" if len(spots) == 1 and spot.last_seen else "")
 
 
 def _explain_unplaced(group: Group, clue: Clue, lost: int) -> Clue:
-    if clue.evidence.endswith("where they went"):
-        clue = clue._replace(evidence=f"{lost:,} queries went unanswered")
-    return _blame_kernel(group, clue, lost) or _blame_server(group, clue, lost) or clue
+    return _blame_kernel(group, clue, lost, placed=False) or _blame_server(group, clue, lost) or clue
 
 
 def _because(clue: Clue, kind: str, evidence: str) -> Clue:
     return Clue(kind, clue.weight, f"{clue.evidence}, and {evidence}")
 
 
-def _blame_kernel(group: Group, clue: Clue, lost: int) -> Clue | None:
+def _blame_kernel(group: Group, clue: Clue, lost: int, *, placed: bool) -> Clue | None:
     """`drop` alone is a full table; `drop` with `insert_failed` is a clash that the kernel could not resolve."""
     drop, failed, evicted, clashes, chains = (
         group.rise("conntrack", name)
@@ -89,17 +93,23 @@ def _blame_kernel(group: Group, clue: Clue, lost: int) -> Clue | None:
     )
     enough = _EXPLAINS * lost
     if chains >= enough:
-        return _because(clue, "long_chains", f"conntrack's chain_toolong rose by {chains:,}")
+        return _because(clue, "long_chains", _rose(chain_toolong=chains))
     if drop - failed >= enough or (evicted >= enough and failed < enough):
-        return _because(clue, "table_full", f"conntrack's drop rose by {drop:,} and early_drop by {evicted:,}")
-    if max(failed, clashes) < enough:
+        return _because(clue, "table_full", _rose(drop=drop, early_drop=evicted))
+    # Resolved clashes lose nothing by themselves, so they count only against packets seen to vanish inside a node.
+    if max(failed, clashes if placed else 0) < enough:
         return None
     # A race takes one packet of a pair. A flow that gets no port loses both.
     halves = _share_of_half_lost_pairs(group)
-    moved = f"conntrack's insert_failed rose by {failed:,}" + (f" and clash_resolve by {clashes:,}" if clashes else "")
+    moved = _rose(insert_failed=failed, clash_resolve=clashes)
     if halves is not None and halves > 0.8 and (clashes >= enough or not _counts_clashes(group)):
         return _because(clue, "race", f"{moved}; {halves:.0%} of the pairs that were hit lost only one half")
     return _because(clue, "nat_collision", moved) if failed >= enough else None
+
+
+def _rose(**counters: int) -> str:
+    (name, rise), *others = ((name, rise) for name, rise in counters.items() if rise)
+    return f"conntrack's {name} rose by {rise:,}" + "".join(f" and {name} by {rise:,}" for name, rise in others)
 
 
 def _counts_clashes(group: Group) -> bool:
@@ -140,9 +150,18 @@ def _end_us(group: Group) -> int:
 def _blame_server(group: Group, clue: Clue, lost: int) -> Clue | None:
     if (overflows := group.rise("udp", "receive_buffer_errors")) >= _EXPLAINS * lost:
         return _because(clue, "server_overload", f"UDP receive buffer errors rose by {overflows:,}")
+    # The kernel limits how many ICMP errors it sends, so most queries to a dead server get none.
+    if (closed := group.rise("udp", "no_ports")) >= _EXPLAINS * lost and not _mostly_late(group):
+        return _because(clue, "server_down", f"{closed:,} UDP packets met a closed port")
     if outside_only(group) or group.rise("nic", "linklocal_allowance_exceeded") >= _EXPLAINS * lost:
         return upstream_clue(group, clue)
     return None
+
+
+def _mostly_late(group: Group) -> bool:
+    """Late replies meet a closed port too: the client's."""
+    spots = group.losses.spots
+    return not spots or 2 * sum(count for spot, count in spots.items() if spot.cause == "late") >= spots.total()
 
 
 def outside_only(group: Group) -> bool:
@@ -160,4 +179,10 @@ def outside_only(group: Group) -> bool:
 def upstream_clue(group: Group, clue: Clue) -> Clue:
     if dropped := group.rise("nic", "linklocal_allowance_exceeded"):
         return _because(clue, "upstream_limit", f"linklocal_allowance_exceeded rose by {dropped:,}")
-    return _because(clue, "upstream", "the cluster's own names were spared")
+    return _because(clue, _upstream_kind(group), "the cluster's own names were spared")
+
+
+def _upstream_kind(group: Group) -> str:
+    """If asking again often works, the resolver is there, and only misses some."""
+    recovered = group.tally.count(stalled=True, failed=False)
+    return "upstream_loss" if recovered > 0.2 * group.tally.troubled() else "upstream"

@@ -68,7 +68,7 @@ def _rank_rivals(groups: Sequence[Group]) -> Ranking:
     level = [group for group in groups if group not in worse]
     worst = max(worse, key=_trouble)
     evidence = [_state(worst), _state(leader), _how_surely(worse, leader)]
-    if worse[1:] and all(_excess_p(worst, group) > SIGNIFICANT for group in worse):
+    if worse[1:] and all(_suffer_alike(worst, group) for group in worse):
         evidence.append(f"{listed(_labels(worse))} cannot be told apart.")
     evidence += _cliff(groups)
 
@@ -77,12 +77,18 @@ def _rank_rivals(groups: Sequence[Group]) -> Ranking:
         return Ranking(
             f"No variant is sound: even {leader.label} fails {_share(leader, 'failed')} of lookups.", evidence, []
         )
-    if _trouble(leader) > _TOLERABLE:
-        good = f"{_do(_labels(winners), 'does', 'do')} better, but not well" if _trouble(leader) > _UNHEALTHY else ""
-        good = good or f"{_do(_labels(winners), 'does', 'do')} better"
+    if clean := [group for group in winners if _trouble(group) <= _TOLERABLE]:
+        winners = clean
+        verbs = ("rarely does", "rarely do") if any(map(_trouble, clean)) else ("does not", "do not")
     else:
-        rarely = any(_trouble(group) for group in winners)
-        good = _do(_labels(winners), *(("rarely does", "rarely do") if rarely else ("does not", "do not")))
+        praise = "better, but not well" if _trouble(leader) > _UNHEALTHY else "better"
+        verbs = (f"does {praise}", f"do {praise}")
+    good = _do(_labels(winners), *verbs)
+    fastest = min(winners, key=lambda group: group.summary["latency_ms"]["p50"])
+    if slower := [group for group in winners if _slower(group, fastest, "p50")]:
+        winners = [group for group in winners if group not in slower]
+        slowest = max(slower, key=lambda group: group.summary["latency_ms"]["p50"])
+        evidence.append(f"Of those that do best, {_faster(winners, fastest, slowest, 'p50')}")
     return Ranking(f"{_do(_labels(worse), *_symptom(worse))}; {good}.", evidence, _labels(winners))
 
 
@@ -91,18 +97,20 @@ def _rank_by_speed(groups: Sequence[Group]) -> Ranking:
     leader, worst = groups[0], groups[-1]
     evidence = [_state(worst), _state(leader)]
     sound = [group for group in groups if not _fails_too_often(group, groups)]
-    for name in ("p50", "p99") if sound and not _cliff(groups) else ("p50",) if sound else ():
+    shared = f"All variants {_symptom(groups)[1]} alike; " if _trouble(leader) > _TOLERABLE else ""
+    percentiles = ("p50",) if _cliff(groups) else ("p50", "p99")
+    for name in percentiles if sound else ():
         fastest, slowest = (pick(sound, key=lambda g: g.summary["latency_ms"][name]) for pick in (min, max))
         if surely := _slower(slowest, fastest, name):
             level = [group for group in sound if not _slower(group, fastest, name)]
-            quick, slow = (format_ms(group.summary["latency_ms"][name]) for group in (fastest, slowest))
-            headline = f"{_do(_labels(level), 'is', 'are')} faster: {name} {quick} against {slow} for {slowest.label}."
-            return Ranking(headline, [surely, *evidence], _labels(level))
+            return Ranking(shared + _faster(level, fastest, slowest, name), [surely, *evidence], _labels(level))
     if heavy := [group for group in sound if any(sends_far_more(group, other) for other in sound)]:
         light = [group for group in sound if group not in heavy]
         few, many = (max(group.summary["queries_per_lookup"] or 0 for group in side) for side in (light, heavy))
         headline = f"{_do(_labels(light), 'sends', 'send')} fewer queries: {few:.1f} a lookup against {many:.1f}."
-        return Ranking(headline, ["In stalls, failures and speed they cannot be told apart.", *evidence], _labels(light))
+        return Ranking(
+            shared + headline, ["In stalls, failures and speed they cannot be told apart.", *evidence], _labels(light)
+        )
     if _trouble(leader) > _TOLERABLE:
         headline = f"All variants {_symptom(groups)[1]}, and they cannot be told apart."
     else:
@@ -110,6 +118,11 @@ def _rank_by_speed(groups: Sequence[Group]) -> Ranking:
     if min(len(group.runs) for group in groups) < _RUNS_FOR_A_TEST:
         evidence.append(f"Small differences in speed need --repeat {_RUNS_FOR_A_TEST} to stand out from noise.")
     return Ranking(headline, evidence + _cliff(groups), [])
+
+
+def _faster(level: Sequence[Group], fastest: Group, slowest: Group, percentile: str) -> str:
+    quick, slow = (format_ms(group.summary["latency_ms"][percentile]) for group in (fastest, slowest))
+    return f"{_do(_labels(level), 'is', 'are')} faster: {percentile} {quick} against {slow} for {slowest.label}."
 
 
 def sends_far_more(group: Group, other: Group) -> bool:
@@ -148,6 +161,11 @@ def _excess_p(group: Group, other: Group) -> float:
     episodes = sum(reading.lookups.episodes for side in (group, other) for reading in side.readings)
     weight = episodes / (count + other_count)
     return counts_p(round(count * weight), group.tally.count(), round(other_count * weight), other.tally.count())
+
+
+def _suffer_alike(worst: Group, group: Group) -> bool:
+    failed, other_failed = (side.tally.share(failed=True) or 0 for side in (worst, group))
+    return _excess_p(worst, group) > SIGNIFICANT and abs(failed - other_failed) <= 0.25 * _trouble(worst)
 
 
 def _fails_too_often(group: Group, rivals: Sequence[Group]) -> bool:

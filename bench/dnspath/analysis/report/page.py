@@ -14,7 +14,7 @@ from dnspath.analysis.frames import Results
 from dnspath.analysis.plots.style import colour_of, render
 from dnspath.analysis.report.blocks import Block, Bullets, Folded, Picture, Pictures, Section
 from dnspath.analysis.report.provenance import byline
-from dnspath.analysis.report.sections import opening_picture
+from dnspath.analysis.report.sections import opening
 from dnspath.analysis.tables import Table, row_label
 from dnspath.analysis.wording import printable
 
@@ -48,7 +48,7 @@ def as_html(results: Results, sections: Sequence[Section]) -> str:
 <div class="opening">
 <div class="evidence">{page.blocks([Bullets(finding.evidence)])}</div>
 <div class="causes">{"".join(map(_cause, finding.causes))}</div>
-<div class="picture">{_picture(opening_picture(results))}</div>
+<div class="picture">{page.blocks(opening(results))}</div>
 </div>
 </header>
 <main>
@@ -90,7 +90,7 @@ class _Page:
             return f"<tr>{''.join(f'<{start}>{text}</{tag}>' for start, text in zip(starts, texts, strict=True))}</tr>"
 
         rows = "\n".join(row(cells, "td") for cells in table.rows)
-        head = row(table.headings, "th")
+        head = row(table.unbroken_headings, "th")
         return f'<div class="table" tabindex="0"><table><thead>{head}</thead>\n<tbody>{rows}</tbody></table></div>'
 
 

@@ -76,9 +76,8 @@ def _facts(group: Group) -> Iterator[tuple[str, str]]:
         dropped = total_of_all(run.manifest.get("faults", {}).get(name, {}).get("dropped") for run in group.runs)
         if dropped is not None:
             yield f"dropped by {name}", counted(dropped, "packet")
-    yield from (
-        (f"cluster: {key.replace('_', ' ')}", show(value)) for key, value in manifest.get("cluster", {}).items()
-    )
+    cluster = {key: value for key, value in manifest.get("cluster", {}).items() if value is not None}
+    yield from ((f"cluster: {key.replace('_', ' ')}", show(value)) for key, value in cluster.items())
     host = manifest.get("host", {})
     yield "machine", f"kernel {host.get('kernel')}, {host.get('machine')}, {host.get('cpus')} CPUs"
     yield "dnspath", show(manifest.get("dnspath"))

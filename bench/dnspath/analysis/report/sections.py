@@ -37,16 +37,18 @@ def sections(results: Results) -> list[Section]:
     return [section for section in found if section.blocks]
 
 
-def opening_picture(results: Results) -> Picture:
-    """The latency tails; of a large sweep, the cell that holds the worst."""
+def opening(results: Results) -> Iterator[Block]:
+    """What stands beside the finding: the latency tails; of a large sweep, those of the cell that holds the worst."""
     if not any(group.tally.count() for group in results.groups):
-        return Picture("Losses and conntrack over time", partial(plots.timeline, results))
-    shown, description = results, "Lookup latency by percentile"
+        yield Pictures([Picture("Losses and conntrack over time", partial(plots.timeline, results))])
+        return
+    shown = results
     if len(results.groups) > MOST_IN_ONE_PLOT:
         worst = max(results.groups, key=_harm)
         rivals = [group for group in results.groups if group.cell == worst.cell]
-        shown = _only(results, *(rivals if len(rivals) > 1 else _hardest_hit(results)[:MOST_IN_ONE_PLOT]))
-    return Picture(description, partial(plots.latency, shown))
+        shown = _only(results, *(rivals if len(rivals) > 1 else _hardest_hit(results, MOST_IN_ONE_PLOT)))
+    yield Pictures([Picture("Lookup latency by percentile", partial(plots.latency, shown))])
+    yield tables.lookups_table(shown.groups).only("variant", "p99", "stalled", "failed")
 
 
 def _only(results: Results, *groups: Group) -> Results:
@@ -57,9 +59,9 @@ def _harm(group: Group) -> float:
     return group.tally.troubled() / max(group.tally.count(), 1)
 
 
-def _hardest_hit(results: Results) -> list[Group]:
+def _hardest_hit(results: Results, most: int = _MOST_PLOTS) -> list[Group]:
     """In their own order."""
-    chosen = sorted(results.groups, key=_harm, reverse=True)[:_MOST_PLOTS]
+    chosen = sorted(results.groups, key=_harm, reverse=True)[:most]
     return [group for group in results.groups if group in chosen]
 
 
