@@ -134,6 +134,7 @@ def test_placement_resources_and_limits(render):
     assert pod["tolerations"] == [gpu, {"operator": "Exists", "key": "spot"}]
     assert pod["containers"][0]["resources"]["limits"] == {"cpu": "2", "memory": "2048Mi"}
     assert env_of(job)["DNSPATH_MAX_P99"] == "20ms"
+    assert "passes no run of under 2,000 lookups" in render.said
 
 
 def test_a_label_stays_text_and_out_of_anything_that_kubernetes_expands(render):
@@ -173,6 +174,7 @@ def test_of_a_sweep_the_first_run_is_rendered_and_it_says_so(render, tmp_path):
         (["--variant", "service,cache"], "one at a time"),
         (["--variant", "service", "--nameserver", "10.0.0.1"], "belongs to the variant as-is"),
         (["--nameserver", "dns.example"], "--nameserver: "),
+        (["--nameserver", "224.0.0.1"], "not one host's address"),
         (["--like-label", "app"], "named by --like"),
         (["--max-failed", "5"], "--max-failed: "),
         (["--label", "x" * 81], "at most 80 characters"),

@@ -19,7 +19,7 @@ _FETCHED_WITHIN_S = 1800
 
 def fetch(kubectl: Kubectl, pod: str, container: str, prepare: str, into: Path) -> None:
     """`prepare` is a shell command that ends in the folder to copy. Files that `into` already has are kept."""
-    script = f"{prepare} && tar --create --exclude='./.*' . | gzip -1"
+    script = f"{prepare} && tar --create --use-compress-program='gzip -1' --exclude='./.*' ."
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             with tempfile.TemporaryFile(dir=into) as archive:

@@ -49,11 +49,19 @@ def note_cluster(run: StoredRun, recorder: Recorder, load_nodes: Collection[str]
         "tracked": tracked,
     }
     recorder.note({"cluster": facts})
+    for node, offset_s in clock_offsets_s(run).items():
+        recorder.note({"notes": [f"the clock of {node} is off by {offset_s:+.1f} s, and its counters' times with it"]})
     if tracked:
         recorder.note({"notes": ["the load's queries were tracked by the node's conntrack"]})
     elif tracked is False:
         bypass = "the load's queries were not tracked by conntrack (NOTRACK, or an eBPF data plane)"
         recorder.note({"notes": [f"{bypass}, so any conntrack figures are of the node's other traffic"]})
+
+
+def clock_offsets_s(run: StoredRun) -> dict[str, float]:
+    """For the load's nodes whose clocks disagree with the master's."""
+    workers = run.manifest.get("workers", {}).values()
+    return {worker["node"]: worker["clock_offset_us"] / 1e6 for worker in workers if worker.get("clock_offset_us")}
 
 
 def _of_clients(manifest: Object, section: str) -> dict[str, Object]:

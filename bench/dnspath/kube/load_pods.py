@@ -34,8 +34,11 @@ class Sender(NamedTuple):
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    with ThreadPoolExecutor(8) as pool:
+    pool = ThreadPoolExecutor(8)
+    try:
         return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # after an interrupt, deleting the pods ends what is under way
 
 
 class LoadPods:

@@ -226,6 +226,8 @@ class OneRun:
             return "it was turned off; leave out --no-capture"
         if load.warmup_s and any(self._told_us.get(node, from_us) >= from_us - 100_000 for node in self.pods.nodes):
             return "the warm-up was over before the observers could be told of it; give a longer one, or none"
+        if load.warmup_s and join.clock_offsets_s(run):
+            return "the nodes' clocks disagree on when the warm-up ended; synchronise them, or give no warm-up"
         return None
 
 

@@ -9,6 +9,8 @@ from dataclasses import replace
 
 import yaml
 
+from dnspath.analysis.gate.verdict import MIN_LOOKUPS, enough_lookups
+from dnspath.engine.target import find_target
 from dnspath.errors import InputError
 from dnspath.kube.access import connect
 from dnspath.kube.discovery import ClusterDns, find_cluster_dns
@@ -57,6 +59,10 @@ def render(request: Request, limits: Mapping[str, str], say: Callable[[str], Non
         needs = f"--variant {variant}" if path.cache_to else "--observe"
         raise InputError(f"{needs} puts a pod on each of the load's nodes; name them with --node, or give --like")
     load = replace(request.load(path, spec, None), limits=limits)
+    if path.nameservers:
+        find_target(spec, "", path.nameservers)  # refuses now what the pod would refuse
+    if limits and spec.load.rate != "max" and not enough_lookups(round(spec.load.rate * spec.load.duration_s)):
+        say(f"Note: the gate passes no run of under {MIN_LOOKUPS:,} lookups; raise --rate or --duration")
     if load.dns["dnsPolicy"] == "None" and spec.pod.dns_policy != "None" and spec.pod.search is None:
         say(
             "Note: naming a nameserver takes dnsPolicy None, so the search list is spelled out, for namespace "

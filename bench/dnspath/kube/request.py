@@ -30,12 +30,14 @@ _EVERY_CLUSTERS_NAME = "kubernetes.default"
 def scenario_for_cluster(name_or_path: str | None, flags: Mapping[str, Any]) -> tuple[Scenario, tuple[str, ...]]:
     """With no names, it asks for one that is found inside every cluster, whatever the cluster's domain."""
     scenario, notes = scenario_from_flags(name_or_path, flags)
-    if flags.get("name") or flags.get("names") or load_scenario(name_or_path).names:
-        return scenario, notes
-    if scenario.pod.search is not None or scenario.sweep.search:  # then only the full name will do
-        return scenario, notes
-    note = f"no names were given, so the load asks for {_EVERY_CLUSTERS_NAME}; add your own with --name or --names"
-    return scenario.model_copy(update={"names": (Name.model_validate(_EVERY_CLUSTERS_NAME),)}), (note,)
+    written = load_scenario(name_or_path)
+    is_named = flags.get("name") or flags.get("names") or written.names
+    if not is_named and scenario.pod.search is None and not scenario.sweep.search:  # else only the full name will do
+        scenario = scenario.model_copy(update={"names": (Name.model_validate(_EVERY_CLUSTERS_NAME),)})
+        notes = (f"no names were given, so the load asks for {_EVERY_CLUSTERS_NAME}; give yours with --name",)
+    if written.model_fields_set & {"lab", "variants"}:
+        notes += ("the scenario's `lab` and `variants` are for the lab; in a cluster, --variant chooses the paths",)
+    return scenario, notes
 
 
 @dataclass(frozen=True)

@@ -79,8 +79,7 @@ def run_cache(options: argparse.Namespace, results: Path) -> None:
     finally:
         server.stop()
     totals = {key: round(last[key] - first[key], 2) for key in (first.keys() & last.keys()) - {"rss_mb"}}
-    identity = {"role": "cache", "kind": server.program.kind, "version": server.program.version(), "stand_in": False}
-    facts = {**identity, "addresses": plan.listen, "node": options.node, **totals, "peak_rss_mb": peak_mb}
+    facts = {**server.identity(), "node": options.node, **totals, "peak_rss_mb": peak_mb}
     recorder.note({"servers": {name: facts}})
     recorder.finish()
     print(", ".join(f"{key} {value:g}" for key, value in sorted(totals.items())))

@@ -71,6 +71,8 @@ def observe(task: ObserverTask, results: Path) -> None:
     write_json(results / LOAD_FACTS, task.load_facts)
     if task.earlier_addresses:
         _cool_down(task, recorder)
+    else:
+        node.count_dns_flows(task.load_addresses)  # so that the first run too starts with no expired entries
     was_full = _warn_if_full(task)
     with Observers(results) as observers:
         _watch(task, observers, recorder)
