@@ -68,6 +68,7 @@ def test_the_winner_comes_with_its_bound_and_its_odds(tmp_path):
         (lookups(stalled=2), lookups(), [], "cannot be told apart"),
         (lookups(stalled=70), lookups(stalled=55), [], "All variants stall"),
         (lookups(median_ms=1.3), lookups(), [], "cannot be told apart"),
+        (lookups(stalled=60, median_ms=20), lookups(stalled=60), ["other"], "All variants stall alike; other is"),
         (lookups(median_ms=20), lookups(), ["other"], "other is faster: p50"),
         ([(EXTERNAL, latencies(2000))], lookups(), ["other"], "2.0 a lookup against 8.0"),
         (lookups(stalled=60), [(REFUSED, latencies(2000, 0.1))], ["one"], "other fails"),
@@ -127,6 +128,9 @@ def test_a_sweep_compares_variants_within_each_cell(tmp_path):
         ("race", None, {"losses": IN_THE_NODE, "counters": rises(clash_resolve=900), "queries": pairs(1)}),
         ("node_drop", None, {"losses": IN_THE_NODE, "counters": rises(drop=1)}),
         ("server_overload", None, {"losses": AT_THE_SERVER, "counters": rises("udp", receive_buffer_errors=60)}),
+        ("server_down", None, {"losses": AT_THE_SERVER, "counters": rises("udp", no_ports=60)}),
+        ("server_silent", None, {"losses": losses(60, "late"), "counters": rises("udp", no_ports=60)}),
+        ("node_drop", None, {"losses": losses(60, last_seen="uplink-a:veth1", missing_at="uplink-a")}),
         ("server_silent", None, {"losses": AT_THE_SERVER}),
         ("upstream", OUTSIDE_FAILS, {"losses": AT_THE_SERVER}),
         ("upstream", [(TIMED_OUT, [1e7] * 60)], {"losses": losses(60, "never_answered", last_seen="upstream")}),
@@ -146,6 +150,12 @@ def test_a_sweep_compares_variants_within_each_cell(tmp_path):
 def test_the_cause_follows_the_evidence(tmp_path, kind, rows, tables):
     run = write_run(tmp_path, rows=rows or lookups(stalled=60), facts={"captures": POINTS}, tables=tables)
     assert [cause.kind for cause in finding(run).causes] == [kind]
+
+
+def test_queries_that_multiply_and_never_leave_are_a_loop(tmp_path):
+    servers = {"dns-1": {"role": "cluster-dns", "queries": 1000}, "upstream": {"role": "upstream", "queries": 0}}
+    (cause,) = finding(write_run(tmp_path, rows=[(REFUSED, latencies(100))], facts={"servers": servers})).causes
+    assert cause.kind == "loop" and "5.0 times" in cause.evidence
 
 
 def test_a_declared_fault_is_no_evidence(tmp_path):

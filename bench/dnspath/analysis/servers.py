@@ -28,8 +28,8 @@ def server_load(manifests: Sequence[Manifest], lookups: int) -> dict[str, Any]:
 
 
 def _received(manifest: Manifest, point_role: str, server_role: str) -> dict[str, int]:
-    """The capture's count is preferred, since it leaves out the warm-up and the checks made at the start."""
-    for section, role, key in (("captures", point_role, "received"), ("servers", server_role, "queries")):
+    """A server's own count is preferred, since it includes what the server sends to itself."""
+    for section, role, key in (("servers", server_role, "queries"), ("captures", point_role, "received")):
         entries = with_role(manifest, section, role)
         if entries and all(entry.get(key) is not None for entry in entries.values()):
             return {name: round(entry[key]) for name, entry in entries.items()}

@@ -72,8 +72,8 @@ ADVICE = {
     ),
     "server_down": Advice(
         "Nothing listens at the nameserver's address",
-        "The server was down, or its Service had no endpoints. Find out why it stopped; a second nameserver lets "
-        "resolvers move on at once while it restarts.",
+        "The server was down, or its Service had no endpoints. Read its log: a forwarding loop ends CoreDNS as it "
+        "starts. A second nameserver lets resolvers move on while a cache restarts.",
     ),
     "wrong_source": Advice(
         "Replies come from another address than the one asked",

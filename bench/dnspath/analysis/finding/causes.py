@@ -85,7 +85,20 @@ def _outcome_clues(group: Group) -> Iterator[Clue]:
         count = part.count(stalled=False) if kind == "not_found" else part.count()
         if kind and count:
             clue = Clue(kind, count / lookups, f"{count:,} of {lookups:,} lookups {what}")
-            yield upstream_clue(group, clue) if kind == "servfail" and outside_only(group) else clue
+            if kind in ("refused", "servfail") and (loop := _loop(group, clue)):
+                yield loop
+            else:
+                yield upstream_clue(group, clue) if kind == "servfail" and outside_only(group) else clue
+
+
+def _loop(group: Group, clue: Clue) -> Clue | None:
+    """Where the upstream resolver was watched: queries that multiply inside cluster DNS, and never get there."""
+    load, sent = group.summary["servers"], group.summary["queries_per_lookup"]
+    received = load["cluster_dns_queries_per_lookup"]
+    if not sent or not received or received < 2 * sent or load["upstream_queries_per_lookup"] != 0:
+        return None
+    how = f"cluster DNS got {received / sent:.1f} times the queries that were sent, and the upstream resolver none"
+    return Clue("loop", clue.weight, f"{clue.evidence}; {how}")
 
 
 def _slowness(group: Group) -> Iterator[Clue]:

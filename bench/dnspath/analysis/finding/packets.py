@@ -152,7 +152,7 @@ def _blame_server(group: Group, clue: Clue, lost: int) -> Clue | None:
         return _because(clue, "server_overload", f"UDP receive buffer errors rose by {overflows:,}")
     # The kernel limits how many ICMP errors it sends, so most queries to a dead server get none.
     if (closed := group.rise("udp", "no_ports")) >= _EXPLAINS * lost and not _mostly_late(group):
-        return _because(clue, "server_down", f"{closed:,} UDP packets met a closed port")
+        return Clue("server_down", clue.weight, f"{lost:,} queries went unanswered, and {closed:,} met a closed port")
     if outside_only(group) or group.rise("nic", "linklocal_allowance_exceeded") >= _EXPLAINS * lost:
         return upstream_clue(group, clue)
     return None

@@ -29,6 +29,8 @@ def blocks(groups: Sequence[Group]) -> Iterator[Block]:
         ["variant", "served in process", "cache hit ratio", "cluster DNS queries/lookup", "upstream queries/lookup"],
         rows,
     )
+    if any(group.manifest.get("place") != "lab" for group in groups):
+        yield "Outside the lab, the servers' counts include the queries of their other clients."
     replicas = [
         [group.label, name, figure(count), format_share(count / total)]
         for group, load in loads
