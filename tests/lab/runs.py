@@ -29,10 +29,10 @@ class Run:
     def __init__(self, parent, scenario="default", variant="direct", *, troubled=False, **changes):
         spec = spec_of(scenario, variant, **changes)
         check([spec])
-        self.path = create_run(parent, spec.model_dump(mode="json"), place="lab")
-        measure(spec, self.path)
-        stored = conclude(self.path)
-        self.__dict__.update(summarize(stored))
+        path = create_run(parent, spec.model_dump(mode="json"), place="lab")
+        measure(spec, path)
+        stored = conclude(path)
+        self.__dict__.update(summarize(stored), path=path)
         self.manifest = stored.manifest
         self.rows, self.counters = (stored.table(name).to_pandas() for name in ("lookups", "counters"))
         self.rows["at_s"] = (self.rows.start_us - self.manifest["window"]["start_us"]) / 1e6

@@ -111,6 +111,7 @@ def test_what_cannot_be_built_is_refused(changes, words):
     [
         ({"faults": [{"kind": "loss"}]}, "give each fault under its name"),
         ({"faults": {"los": "1%"}}, "'los' is not a kind of fault"),
+        ({"faults": {"delay": {"ms": 3}}}, "'ms' is not a key of delay; its keys are kind, start, end, at, .*by"),
         ({"faults": {"loss": 3}}, "for a percentage write 3%"),
         ({"faults": {"loss": {"share": "1%", "start": 2, "end": 1}}}, "end must be later"),
         ({"faults": {"loss": {"share": "60%", "burst": 3}}}, "at most 50%"),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dnspath.errors import InputError
 from dnspath.lab.conntrack import check_table_can_be_filled
 from dnspath.lab.names import Records
-from dnspath.lab.topology import CLIENT_NODE, DNS_NODE, NODES, STUB, UPSTREAM, plan_topology
+from dnspath.lab.topology import CLIENT_NODE, DNS_NODE, NODES, STUB, UPLINK, UPSTREAM, plan_topology, towards
 from dnspath.resolver.kubelet import pod_resolv_conf, read_node_file
 from dnspath.scenario.cluster import Cluster
 from dnspath.scenario.faults import FullConntrack, ReplicaDies, ServerFault
@@ -56,6 +56,14 @@ class Blueprint:
     def loops(self) -> bool:
         """Whether cluster DNS is wired to forward to itself."""
         return self.cluster.kubelet_resolv_conf in ("stub", "service")
+
+    @property
+    def client_interfaces(self) -> list[str]:
+        """Where the pods' queries first appear on their node."""
+        if not self.spec.pod.host_network:
+            return [towards(pod) for pod in self.topology.pods]
+        on_node = (self.cache_address, self.topology.addresses.nodes[CLIENT_NODE], STUB)
+        return ["lo" if self.nameservers[0] in on_node else UPLINK]
 
     def kubelet_resolv_conf(self, node: str) -> str:
         addresses = self.topology.addresses

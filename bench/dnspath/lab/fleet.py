@@ -36,7 +36,7 @@ class Member:
         self.may_exit = blueprint.loops and placed.plan.loop_check and bool(placed.plan.upstreams)
         self.stopped_on_purpose = False
         # A pod on the node's network is captured on loopback, where the asking would count as its queries.
-        self._asks_unseen = not (self._program.counts_by_dns and blueprint.spec.pod.host_network)
+        self._asks_unseen = not (self._program.counts_by_dns and blueprint.client_interfaces == ["lo"])
         self._frozen = False
         self._earlier: Counter[str] = Counter()
         self._latest: dict[str, float] = {}

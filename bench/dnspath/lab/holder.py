@@ -30,6 +30,7 @@ _KEEP_SEGMENTS_WHOLE = 4
 _COPIED_BYTES = 400
 _READS_PER_TURN = 64
 _AAAA = 28
+_LATE_S, _MAX_LATE_SHARE = 0.05, 0.01
 
 
 class Orders(NamedTuple):
@@ -53,9 +54,17 @@ class Holder:
         """On purpose."""
         return self._counts()["dropped"]
 
-    def overflowed(self) -> int:
-        """Lost because the process fell behind."""
-        return self._counts()["overflowed"]
+    def trouble(self) -> str | None:
+        """What it did to packets because it fell behind, which must not pass for the network's doing."""
+        counts = self._counts()
+        if counts["overflowed"]:
+            return f"the lab's delay queue fell behind and lost {counts['overflowed']:,} packets; lower the rate"
+        if counts["late"] > _MAX_LATE_SHARE * counts["released"]:
+            return (
+                f"the lab's delay queue fell behind: it held {counts['late']:,} of {counts['released']:,} packets over "
+                f"{_LATE_S * 1000:.0f} ms too long; lower the rate or use a quieter machine"
+            )
+        return None
 
     def _counts(self) -> dict[str, int]:
         assert self._process.stdin and self._process.stdout
@@ -82,7 +91,7 @@ class _Queue:
         self._held: deque[tuple[float, bytes, bytes]] = deque()  # when it is due, its verdict, its mark
         self._held_by_mark: Counter[bytes] = Counter()
         self._chance = random.Random(orders.seed)
-        self._dropped = 0
+        self._dropped = self._released = self._late = 0
         settings = (
             netlink.attribute(1, struct.pack("!BxH", 1, 0)),  # bind
             netlink.attribute(2, struct.pack("!IB", _COPIED_BYTES, 2 if orders.only_aaaa else 1)),  # copy, or not
@@ -123,6 +132,8 @@ class _Queue:
                 return wait_s
             _, verdict, mark = self._held.popleft()
             self.socket.send(verdict)
+            self._released += 1
+            self._late += wait_s < -_LATE_S
             self._held_by_mark[mark] -= 1
             if not self._held_by_mark[mark]:
                 del self._held_by_mark[mark]
@@ -131,7 +142,7 @@ class _Queue:
     def counts(self) -> dict[str, int]:
         rows = map(str.split, Path("/proc/self/net/netfilter/nfnetlink_queue").read_text().splitlines())
         overflowed = sum(int(row[5]) + int(row[6]) for row in rows if int(row[0]) == self.orders.queue)
-        return {"dropped": self._dropped, "overflowed": overflowed}
+        return {"dropped": self._dropped, "overflowed": overflowed, "released": self._released, "late": self._late}
 
 
 def _hold(orders: Orders) -> None:

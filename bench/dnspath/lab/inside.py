@@ -19,6 +19,7 @@ from dnspath.lab.network import raise_loopback
 from dnspath.lab.sandbox import STOP_SIGNALS
 from dnspath.lab.site import Site
 from dnspath.lab.timeline import Timeline
+from dnspath.lab.topology import CLIENT_NODE
 from dnspath.results.layout import LOGS
 from dnspath.results.recorder import now_us
 
@@ -34,6 +35,7 @@ def run_job(job: Job, folder: Path) -> int:
             return 128 + signals[0] if signals else _run_in_pod(site, job.command)
         from dnspath.lab.session import run_session
 
+        os.environ["DNSPATH_NODE"] = CLIENT_NODE
         tempfile.tempdir = str(folder)  # gone with the lab, however it ends
         run_session(site, job.run_dir, lambda: bool(signals))
     except NetlinkError as error:

@@ -18,7 +18,7 @@ from dnspath.lab.namespace import Namespace
 from dnspath.lab.topology import NETWORK, NODES, VXLAN_PORT, End, Link, Topology
 
 _LOOPBACK, _FIRST_NUMBER = 1, 100
-_LINK_SCOPE, _IFF_RUNNING = 253, 0x40
+_LINK_SCOPE, _IFF_RUNNING, _NO_DAD = 253, 0x40, 0x2
 _TUNNEL_MTU = 1430
 _UP_WITHIN_S = 10
 
@@ -61,7 +61,7 @@ def build_network(topology: Topology, folder: Path) -> dict[str, Namespace]:
         with _netlink(namespace) as netlink:
             netlink.link("set", index=_LOOPBACK, state="up")
             for address in (address for owner, address in topology.local_addresses if owner == name):
-                netlink.addr("add", index=_LOOPBACK, address=address, prefixlen=128 if topology.ipv6 else 32)
+                _add_address(netlink, _LOOPBACK, address, topology.ipv6)
             for interface in interfaces[name]:
                 _configure(netlink, interface, topology.ipv6)
     for name, namespace in namespaces.items():
@@ -98,11 +98,15 @@ def _add_link(link: Link, near: _Interface, far: _Interface, topology: Topology,
             )
 
 
+def _add_address(netlink: Any, index: int, address: str, ipv6: bool) -> None:
+    netlink.addr("add", index=index, address=address, prefixlen=128 if ipv6 else 32, flags=_NO_DAD if ipv6 else 0)
+
+
 def _configure(netlink: Any, interface: _Interface, ipv6: bool) -> None:
     end, index, peer = interface.end, socket.if_nametoindex(interface.end.interface), interface.peer.address
     family, length = (socket.AF_INET6, 128) if ipv6 else (socket.AF_INET, 32)
     netlink.link("set", index=index, state="up")
-    netlink.addr("add", index=index, address=end.address, prefixlen=length, **({"flags": ["nodad"]} if ipv6 else {}))
+    _add_address(netlink, index, end.address, ipv6)
     netlink.route("add", dst=f"{peer}/{length}", oif=index, **({} if ipv6 else {"scope": _LINK_SCOPE}))
     for network in end.reaches:
         netlink.route("add", dst=network if "/" in network else f"{network}/{length}", gateway=peer, oif=index)

@@ -10,13 +10,14 @@ from typing import Any
 
 from dnspath.engine.launch import run_load
 from dnspath.engine.plan import LoadPlan
+from dnspath.lab.blueprint import CACHE
 from dnspath.lab.site import Site
 from dnspath.lab.timeline import Timeline
-from dnspath.lab.topology import CLIENT_NODE, DNS_NODE, STUB, UPLINK, UPSTREAM, towards
+from dnspath.lab.topology import CLIENT_NODE, DNS_NODE, UPLINK, UPSTREAM
 from dnspath.observe.launch import Observers
 from dnspath.results.recorder import Recorder, now_us, read_load_facts
 
-_SAMPLE_EVERY_S = 0.5
+_SAMPLE_EVERY_S = 1.0
 _LOOK_FOR_WINDOW_EVERY_S = 0.02
 
 
@@ -67,15 +68,10 @@ def _observe(site: Site, observers: Observers) -> None:
                 point, role=role, node=node, netns=netns, order=order, interface=interfaces, cap_bytes=cap_bytes
             )
 
-    on_node = (site.blueprint.cache_address, topology.addresses.nodes[CLIENT_NODE], STUB)
-    if not site.blueprint.spec.pod.host_network:
-        capture("pods", "client", CLIENT_NODE, CLIENT_NODE, 0, [towards(pod) for pod in topology.pods])
+    clients = site.blueprint.client_interfaces
+    capture("pods", "client", CLIENT_NODE, CLIENT_NODE, 0, clients)
+    if clients != [UPLINK]:
         capture("client-uplink", "node", CLIENT_NODE, CLIENT_NODE, 1, [UPLINK])
-    elif site.blueprint.nameservers[0] in on_node:
-        capture("pods", "client", CLIENT_NODE, CLIENT_NODE, 0, ["lo"])
-        capture("client-uplink", "node", CLIENT_NODE, CLIENT_NODE, 1, [UPLINK])
-    else:
-        capture("pods", "client", CLIENT_NODE, CLIENT_NODE, 0, [UPLINK])
     capture("dns-uplink", "node", DNS_NODE, DNS_NODE, 2, [UPLINK])
     for replica in topology.replicas:
         capture(replica, "server", DNS_NODE, replica, 3, [UPLINK])
@@ -112,8 +108,13 @@ def _closing_facts(site: Site) -> dict[str, Any]:
         for name, member in site.fleet.members.items()
         if totals[name].get("dropped") and not member.server.program.stand_in
     ]
-    overflowed = sum(holder.overflowed() for holder in site.holders)
-    problems = (
-        [f"the lab's delay queue overflowed and lost {overflowed:,} packets; lower the rate"] if overflowed else []
-    )
+    cache = site.fleet.members.get(CACHE)
+    if cache and not cache.server.program.forwards_over_tcp and not cache.placed.plan.settings.config:
+        notes.append(f"{cache.server} asks cluster DNS over UDP, where NodeLocal DNSCache uses TCP")
+    if site.blueprint.client_interfaces == ["lo"] and site.blueprint.spec.load.capture:
+        notes.append(
+            "the pod is on the node's network, so its capture is the node's loopback: that misses queries to a "
+            "nameserver elsewhere, and holds any between the node's own servers"
+        )
+    problems = [trouble for holder in site.holders if (trouble := holder.trouble())]
     return {"servers": totals, "notes": notes, "problems": problems}

@@ -71,7 +71,7 @@ BUILT_IN_VARIANTS: dict[str, dict[str, Any]] = {
     "masquerade-upstream": _without_cache({"to": "upstream"}),
     "masquerade-except": _without_cache({"to": "all", "except": ["10.0.0.0/8"]}),
     "replica": _without_cache(nameserver="replica"),
-    "nodelocal": {"cache": {"listen": "local", "notrack": True, "tcp": True}, "nameservers": ["cache"]},
+    "nodelocal": {"cache": {"listen": "local", "notrack": True}, "nameservers": ["cache"]},
     "node-ip": {"cache": {"listen": "node", "notrack": False}, "nameservers": ["cache"]},
     "dnsmasq": {
         "cache": {

@@ -202,7 +202,11 @@ def _parse_fault(value: Any) -> Fault:
         return value
     if str(value["kind"]) not in KINDS:
         raise ValueError(f"{value['kind']!r} is not a kind of fault; set kind to one of {', '.join(KINDS)}")
-    return KINDS[value["kind"]].model_validate(value)
+    model = KINDS[value["kind"]]
+    keys = [field.alias or name for name, field in model.model_fields.items()]
+    if unknown := [key for key in value if key not in keys]:
+        raise ValueError(f"{unknown[0]!r} is not a key of {value['kind']}; its keys are {', '.join(keys)}")
+    return model.model_validate(value)
 
 
 def _spell_out(faults: Any) -> Any:

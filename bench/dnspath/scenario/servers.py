@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import dns.exception
@@ -85,6 +86,16 @@ class CacheSettings(Section):
 class Cache(CacheSettings):
     listen: Annotated[Literal["local", "node"], BeforeValidator(lower_case)] = "local"
     notrack: bool = True
+
+
+def anchor_cache_configs(scenario: dict[str, Any], folder: Path) -> None:
+    """Makes each `lab.cache.config` in a file's values relative to that file's folder."""
+    variants = scenario.get("variants")
+    for owner in (scenario, *(variants if isinstance(variants, list) else ())):
+        lab = owner.get("lab") if isinstance(owner, dict) else None
+        cache = lab.get("cache") if isinstance(lab, dict) else None
+        if isinstance(cache, dict) and cache.get("config") and isinstance(cache["config"], str):
+            cache["config"] = str(folder.absolute() / cache["config"])
 
 
 class Upstream(Section):

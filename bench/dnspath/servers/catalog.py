@@ -78,8 +78,8 @@ def choose(plan: ServerPlan) -> Choice:
             program = _PROGRAMS[kind]
             if asked != "auto":
                 _refuse_if_unable(program, plan)
-            elif program.cannot(plan):
-                continue
+            elif program.cannot(plan) or (plan.cluster_dns and plan.tcp and not program.forwards_over_tcp):
+                continue  # what happens to be installed must not change the wiring
             if executable := _find(kind, asked_for=asked != "auto"):
                 return Choice(program, executable)
     wanted = _PROGRAMS[settings.server[0]]

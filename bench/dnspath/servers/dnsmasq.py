@@ -15,6 +15,7 @@ class Dnsmasq(Program):
     config_name = "dnsmasq.conf"
     version_flag = "--version"
     install = "install it (Debian and Ubuntu: dnsmasq-base)"
+    forwards_over_tcp = False
     counts_by_dns = True
 
     _own_queries = 0  # each probe, and each query for a count, is a hit itself

@@ -104,7 +104,9 @@ class Server:
                 if give_up():
                     return
                 if not self.running:
-                    raise HarnessError(f"{self} would not start: it {self.describe_end()}")
+                    detached = self._process and not self._process.returncode
+                    mend = "; it must stay in the foreground" if detached else ""
+                    raise HarnessError(f"{self} would not start: it {self.describe_end()}{mend}")
                 if time.monotonic() > deadline:
                     raise HarnessError(f"{self} gave no answer on {address} in {within_s:g} s; {self.last_words()}")
                 with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ import dns.opcode
 from dnspath.servers.plan import ServerPlan
 from dnspath.textfile import read_text
 
-COUNTS_WITHIN_S = 1.0
+COUNTS_WITHIN_S = 3.0
 _MAX_CONFIG_BYTES = 16 << 20
 
 
@@ -25,6 +25,7 @@ class Program:
     config_name: ClassVar[str]
     version_flag: ClassVar[str | None] = None
     install: ClassVar[str] = ""
+    forwards_over_tcp: ClassVar[bool] = True
     stand_in: ClassVar[bool] = False
     counts_by_dns: ClassVar[bool] = False  # so that asking for its counts shows in a capture of loopback
 
