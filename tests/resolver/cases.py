@@ -107,7 +107,7 @@ WRITTEN = {
     "single-request-aaaa-never": case(conf("single-request"), rule("drop", type="AAAA"), lookups=_ABSOLUTE),
     "no-attempts": case(conf("attempts:0")),
     "no-timeout": case(conf("timeout:0 attempts:1"), rule("drop"), lookups=_ABSOLUTE),
-    "many-attempts": case(conf("attempts:6"), rule("refused"), lookups=_ABSOLUTE),
+    "many-attempts": case(conf("attempts:10"), rule("refused"), lookups=_ABSOLUTE),
     "go-without-edns": case(conf(), environ={"GODEBUG": "netedns0=0"}),
     # TCP and large answers.
     "tcp-refused": case(conf("", (ONE, TWO)), rule("truncate", FIRST), no_tcp=(ONE, TWO)),

@@ -19,7 +19,7 @@ from tests.support.tools import need
 _CLIENTS = Path(__file__).parent / "clients"
 _TOLERANCE_S = 0.15
 _LONGEST_RUN_S = 60
-_AT_ONCE = 24
+_AT_ONCE = 16
 _SEEDS = (0, 1, 7, 2, 9, 8)  # one for each try; between them, `rotate` starts at every server
 
 # What the real clients may print for each of our outcomes, which say more than an application is told.

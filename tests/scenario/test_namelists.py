@@ -128,6 +128,12 @@ def test_one_replicas_share_of_the_queries_keeps_the_proportions(read):
     assert not any("example.com." in name.removesuffix(".") for name, _ in found)
 
 
+def test_a_log_pasted_from_a_wiki(read):
+    first, *others = coredns_log([("web.front", "shop")])
+    pasted = first.replace(" ", "\xa0").replace('"', "\u201c", 1).replace('"', "\u201d")
+    assert weights(read("".join([pasted, *others]))) == {("web.front", "A+AAAA"): 1}
+
+
 def test_wrapped_lines_retransmits_and_noise(read):
     lines = coredns_log([("api.example.com", "shop")])
     noise = [

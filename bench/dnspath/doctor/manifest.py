@@ -86,4 +86,6 @@ def read_pod(path: Path) -> Pod:
         )
     except ValidationError as error:
         detail = error.errors()[0]
-        raise InputError(f"{path}: {'.'.join(map(str, detail['loc']))}: {detail['msg'][:200]}") from None
+        raise InputError(
+            f"{path}: {'.'.join(map(str, detail['loc']))}: {detail['msg'].removeprefix('Value error, ')[:200]}"
+        ) from None

@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,28 +90,28 @@ class Patient:
     corefile: tuple[str, Forwarding] | None
     cluster_dns: Sequence[str]
 
-    @property
+    @cached_property
     def nameservers(self) -> list[str]:
         """Those that the file names, by any profile's reading."""
         named = [resolver for resolver in self.resolvers.values() if not resolver.config.falls_back]
         servers = list(dict.fromkeys(server for resolver in named for server in resolver.nameservers))
         return [server for server in servers if not (self.assumed_address and server == _USUAL_CLUSTER_DNS)]
 
-    @property
+    @cached_property
     def search(self) -> list[str]:
         """The list as its author meant it, whatever a resolver makes of it."""
         return list(_forgiving_reading(self.resolv_conf).config.search)
 
-    @property
+    @cached_property
     def cluster_domain(self) -> str | None:
         return cluster_domain_of(self.search)
 
-    @property
+    @cached_property
     def cluster_addresses(self) -> list[str]:
         """Where pods reach the cluster's DNS. Kubelet puts a pod's own nameservers after it."""
         return list(self.cluster_dns) or (self.nameservers[:1] if self.cluster_domain else [])
 
-    @property
+    @cached_property
     def upstreams(self) -> dict[str, str]:
         """Whom the cluster's DNS server forwards to, and the file that says so."""
         source, forwarding = self.corefile or ("", Forwarding(follows_resolv_conf=True))

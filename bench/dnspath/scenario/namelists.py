@@ -20,6 +20,7 @@ MAX_FILE_BYTES = 64 * 1024 * 1024
 
 _COMMENT = re.compile(r"^\s*;.*|(?:^|\s)#.*|\s;\s.*")
 _FIELD = re.compile(r"""[^\s,;"']+""")
+_PASTED = {"\xa0": " ", "\u201c": '"', "\u201d": '"', "\u2013": "-", "\u2014": "-"}  # from a chat or a wiki
 _FORMATS = "give one name a line, a dnsperf file (name and type), or a CoreDNS or dnsmasq query log"
 
 
@@ -31,6 +32,8 @@ class NameList(NamedTuple):
 def read_names(path: Path | str) -> NameList:
     path = Path(path)
     text = read_text(path, what="a name list", limit_bytes=MAX_FILE_BYTES)
+    for pasted, plain in _PASTED.items():
+        text = text.replace(pasted, plain)
     names = _from_log(path, text) if querylogs.is_query_log(text) else _from_list(path, text)
     if not names.names:
         raise InputError(f"{path}: holds no names; {_FORMATS}")
