@@ -34,9 +34,11 @@ def settings(folder, **values):
 
 def locust(folder, *arguments, file=LOCUSTFILE, expect=0, **values):
     command = [*LOCUST, "-f", file, "--headless", "--only-summary", *map(str, arguments)]
-    done = subprocess.run(
-        command, env=settings(folder, **values), cwd=folder, capture_output=True, text=True, timeout=90
-    )
+    options = {"env": settings(folder, **values), "cwd": folder, "capture_output": True, "text": True, "timeout": 90}
+    for _ in range(3):
+        done = subprocess.run(command, **options)
+        if done.returncode != 3 or "fell behind" not in done.stdout:  # on a busy machine no verdict is right
+            break
     assert done.returncode == expect, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done

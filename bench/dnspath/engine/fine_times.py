@@ -37,7 +37,8 @@ def _percentile_row(self: StatsEntry) -> str:
 def _csv_fields(self: StatsCSV, stats_entry: StatsEntry, use_current: bool = False) -> Any:
     if not stats_entry.num_requests:
         return _whole_csv_fields(self, stats_entry, use_current)
-    read = stats_entry.get_current_response_time_percentile if use_current else stats_entry.get_response_time_percentile
+    current = use_current and stats_entry.use_response_times_cache
+    read = stats_entry.get_current_response_time_percentile if current else stats_entry.get_response_time_percentile
     return [read(level) or 0 for level in self.percentiles_to_report]
 
 

@@ -15,6 +15,7 @@ from dnspath.textfile import read_text
 MAX_BYTES = 1 << 20
 _MAX_VALUES = 200_000  # after aliases are expanded
 _MAX_DEPTH = 20
+_MENDS = (("```", "remove the Markdown fence"), ("{unique}", "put a name with {unique} in quotes"))
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 Location = tuple[str | int, ...]
@@ -48,10 +49,10 @@ class Document:
             # Tabs after a key or at a line's end are harmless, but PyYAML refuses them.
             documents = [node for node in yaml.compose_all(text.replace("\t", " "), yaml.SafeLoader) if node.value]
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark
-            where = f", line {mark.line + 1}" if mark else ""
-            quote = "; put a name that starts with {unique} in quotes" if "{unique}" in text else ""
-            raise InputError(f"{self.path}{where}: not valid YAML: {error.problem}{quote}") from None
+            number = error.problem_mark.line + 1 if error.problem_mark else 1
+            line = [*text.split("\n"), ""][number - 1]
+            mend = next((mend for sign, mend in _MENDS if sign in line), "check its indentation and quotes")
+            raise InputError(f"{self.path}, line {number}: not valid YAML: {error.problem}; {mend}") from None
         except (yaml.YAMLError, RecursionError) as error:
             raise InputError(f"{self.path}: not valid YAML: {str(error).splitlines()[0]}") from None
         if len(documents) > 1:
