@@ -90,7 +90,8 @@ def test_of_two_cures_the_slow_one_is_not_best(tmp_path):
 
 def test_one_burst_is_not_proof(tmp_path):
     burst = write_run(tmp_path, "one", lookups(stalled=30), spec={"load": {"duration": 0.04}})
-    assert finding(burst, write_run(tmp_path, "other", spec={"load": {"duration": 0.04}})).best == []
+    found = finding(burst, write_run(tmp_path, "other", lookups(median_ms=9), spec={"load": {"duration": 0.04}}))
+    assert found.best == [] and "could be chance" in " ".join(found.evidence)
 
 
 def test_repeats_show_a_small_difference_in_speed(tmp_path):
@@ -126,6 +127,7 @@ def test_a_sweep_compares_variants_within_each_cell(tmp_path):
         ),
         ("race", None, {"losses": IN_THE_NODE, "counters": rises(drop=60, insert_failed=60), "queries": pairs(1)}),
         ("race", None, {"losses": IN_THE_NODE, "counters": rises(clash_resolve=900), "queries": pairs(1)}),
+        ("nat_collision", None, {"counters": rises(insert_failed=60, clash_resolve=900), "queries": pairs(1)}),
         ("node_drop", None, {"losses": IN_THE_NODE, "counters": rises(drop=1)}),
         ("server_overload", None, {"losses": AT_THE_SERVER, "counters": rises("udp", receive_buffer_errors=60)}),
         ("server_down", None, {"losses": AT_THE_SERVER, "counters": rises("udp", no_ports=60)}),

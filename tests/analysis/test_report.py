@@ -70,8 +70,9 @@ def test_the_page_is_whole_self_contained_and_keeps_names_as_text(tmp_path):
 def test_an_observation_and_a_crash_are_reported(tmp_path):
     window = {"start_us": START_US, "end_us": START_US + 5_000_000}
     facts = {"captures": {"node": {"role": "client", **COUNTS}}, "window": window, "nodes": {"n": {"role": "client"}}}
-    tables = {"losses": losses(60, "unknown", qname="a\x00b"), "counters": samples("entries", [5, 6], node="n")}
+    tables = {"losses": losses(60, "late", qname="a\x00b"), "counters": samples("entries", [5, 6], node="n")}
     observed = Page(write_report([write_observation(tmp_path, facts, tables)], tmp_path)).text
+    assert "too late for 60 more" in observed
     assert "60 of 4,120 queries went unanswered" in observed and "10.244.1.2 60" in observed and "a\\x00b" in observed
 
     crashed = create_run(tmp_path, {"variant": "crashed"}, place="lab")

@@ -58,6 +58,10 @@ class Losses:
     clients: Counter[str] = field(default_factory=Counter)
     names: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def late(self) -> int:
+        return sum(count for spot, count in self.spots.items() if spot.cause == "late")
+
 
 def read_losses(runs: Sequence[StoredRun]) -> Losses:
     losses = Losses()

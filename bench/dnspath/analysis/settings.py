@@ -58,12 +58,12 @@ def describe_differences(one: Settings, other: Settings, keys: list[str]) -> str
     return "; ".join(shown + [f"and {len(keys) - len(shown)} more"] * (len(keys) > len(shown)))
 
 
-def show(value: Any) -> str:
+def show(value: Any, between: str = ",") -> str:
     """A setting's value, in short."""
     if isinstance(value, Mapping):
         return ",".join(f"{key}:{show(item)}" for key, item in value.items() if item is not None)
     if isinstance(value, list | tuple):
-        return ",".join(map(show, value)) or "none"
+        return between.join(map(show, value)) or "none"
     if isinstance(value, float):
         return f"{value:.10g}"
     return "none" if value is None or value == "" else str(value)

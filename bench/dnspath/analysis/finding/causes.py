@@ -59,6 +59,8 @@ def _cause(hits: list[tuple[Clue, Group]], *, named: bool) -> Cause:
     clue, group = max(hits, key=lambda hit: hit[0].weight)
     advice = ADVICE[clue.kind]
     evidence = f"In {group.label}, {clue.evidence}." if named else f"{clue.evidence[0].upper()}{clue.evidence[1:]}."
+    if any(fault.get("imitated") for fault in group.manifest.get("faults", {}).values()):
+        evidence += " The lab imitated this variant's fault."
     if others := [other.label for _, other in hits if other is not group]:
         evidence += f" Likewise in {listed(others, most=3)}."
     text = advice.text if group.has_server("cache") else f"{advice.text} {advice.without_cache}".strip()

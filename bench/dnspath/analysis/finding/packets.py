@@ -13,6 +13,12 @@ from dnspath.analysis.groups import Group
 from dnspath.analysis.losses import Spot, point_facts
 
 _OUTSIDE_CLASSES = ("external", "unique", "missing")  # their search ends at the upstream resolver
+_KIND_OF_CAUSE = {
+    "never_answered": "server_silent",
+    "late": "server_silent",
+    "icmp": "server_down",
+    "wrong_source": "wrong_source",
+}
 _EXPLAINS = 0.25  # a counter must rise by this share of the losses to be blamed for them
 
 
@@ -57,8 +63,7 @@ def _kind_of(group: Group, spot: Spot) -> str:
             return "node_drop"
         # From a pod's own interface to another node, the client's node is a suspect too.
         return "link_loss" if spot.between_nodes and "client" not in roles else "unplaced"
-    kinds = {"never_answered": "server_silent", "late": "server_silent", "icmp": "server_down"}
-    return kinds.get(spot.cause, "wrong_source" if spot.cause == "wrong_source" else "unplaced")
+    return _KIND_OF_CAUSE.get(spot.cause, "unplaced")
 
 
 def _place(spot: Spot) -> str:
@@ -99,10 +104,11 @@ def _blame_kernel(group: Group, clue: Clue, lost: int, *, placed: bool) -> Clue 
     # Resolved clashes lose nothing by themselves, so they count only against packets seen to vanish inside a node.
     if max(failed, clashes if placed else 0) < enough:
         return None
-    # A race takes one packet of a pair. A flow that gets no port loses both.
+    # A race takes one packet of a pair. A kernel that counts clashes also resolves them, so there
+    # `insert_failed` is left for two different flows that want one port.
     halves = _share_of_half_lost_pairs(group)
     moved = _rose(insert_failed=failed, clash_resolve=clashes)
-    if halves is not None and halves > 0.8 and (clashes >= enough or not _counts_clashes(group)):
+    if halves is not None and halves > 0.8 and (failed < enough or not _counts_clashes(group)):
         return _because(clue, "race", f"{moved}; {halves:.0%} of the pairs that were hit lost only one half")
     return _because(clue, "nat_collision", moved) if failed >= enough else None
 
@@ -131,8 +137,8 @@ def _share_of_half_lost_pairs(group: Group) -> float | None:
 
 def _blame_ceiling(group: Group, clue: Clue) -> Clue | None:
     """A table that stops growing while whole new flows are dropped is full, whatever the limit claims."""
-    peak, sockets = (group.summary["conntrack"] or {}).get("peak_entries"), group.tally.total("sockets")
-    if not peak or not sockets or (_share_of_half_lost_pairs(group) or 0) > 0.2:
+    peak = (group.readings[0].summary["conntrack"] or {}).get("peak_entries")
+    if not peak or not group.tally.count() or (_share_of_half_lost_pairs(group) or 0) > 0.2:
         return None
     reading = group.readings[0]
     for series in reading.counters.select("conntrack", "entries", reading.with_role("nodes", "client")):
@@ -152,7 +158,11 @@ def _blame_server(group: Group, clue: Clue, lost: int) -> Clue | None:
         return _because(clue, "server_overload", f"UDP receive buffer errors rose by {overflows:,}")
     # The kernel limits how many ICMP errors it sends, so most queries to a dead server get none.
     if (closed := group.rise("udp", "no_ports")) >= _EXPLAINS * lost and not _mostly_late(group):
-        return Clue("server_down", clue.weight, f"{lost:,} queries went unanswered, and {closed:,} met a closed port")
+        return Clue(
+            "server_down",
+            clue.weight,
+            f"{lost:,} queries went unanswered, and UDP counted {closed:,} packets to a closed port",
+        )
     if outside_only(group) or group.rise("nic", "linklocal_allowance_exceeded") >= _EXPLAINS * lost:
         return upstream_clue(group, clue)
     return None
@@ -160,8 +170,7 @@ def _blame_server(group: Group, clue: Clue, lost: int) -> Clue | None:
 
 def _mostly_late(group: Group) -> bool:
     """Late replies meet a closed port too: the client's."""
-    spots = group.losses.spots
-    return not spots or 2 * sum(count for spot, count in spots.items() if spot.cause == "late") >= spots.total()
+    return 2 * group.losses.late >= group.losses.spots.total()
 
 
 def outside_only(group: Group) -> bool:

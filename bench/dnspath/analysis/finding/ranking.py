@@ -96,7 +96,11 @@ def _rank_by_speed(groups: Sequence[Group]) -> Ranking:
     """For variants that stall and fail alike."""
     leader, worst = groups[0], groups[-1]
     evidence = [_state(worst), _state(leader)]
-    sound = [group for group in groups if not _fails_too_often(group, groups)]
+    doubtful = [group for group in groups if _trouble(group) > max(_TOLERABLE, 2 * _trouble(leader))]
+    if doubtful:
+        moments = counted(sum(reading.lookups.episodes for reading in worst.readings), "moment")
+        evidence.append(f"That gap could be chance, since the trouble came at only {moments}; measure for longer.")
+    sound = [group for group in groups if group not in doubtful and not _fails_too_often(group, groups)]
     shared = f"All variants {_symptom(groups)[1]} alike; " if _trouble(leader) > _TOLERABLE else ""
     percentiles = ("p50",) if _cliff(groups) else ("p50", "p99")
     for name in percentiles if sound else ():
@@ -211,6 +215,8 @@ def _observed(group: Group) -> Ranking:
         headline = f"{group.label}: {lost:,} of {queries:,} queries went unanswered ({format_share(lost / queries)})."
     else:
         headline = f"{group.label}: none of {queries:,} queries was lost, {none_means(queries)}."
+    if late := group.losses.late:
+        headline += f" Replies came too late for {late:,}{' more' if lost else ''}."
     evidence = [
         f"The {what} hit most: {listed([f'{key} ({count:,})' for key, count in counts.most_common(3)])}."
         for what, counts in (("clients", group.losses.clients), ("names", group.losses.names))

@@ -92,7 +92,7 @@ def _draw_trouble(axes: Axes, course: Timeline, colour: str) -> None:
         axes.set_ylim(bottom=0)
         axes.legend(**_SMALL_LEGEND, columnspacing=1, handlelength=1.4)
     else:
-        style.say_empty(axes, f"none: {', '.join(course.rates)}")
+        style.say_empty(axes, ", ".join(f"0 {name}" for name in course.rates))
 
 
 def _draw_conntrack(axes: Axes, course: Timeline, colour: str) -> None:

@@ -34,10 +34,9 @@ def blocks(groups: Sequence[Group]) -> Iterator[Block]:
         for group, known in zip(groups, facts, strict=True):
             if name in known:
                 holders.setdefault(known[name], []).append(group.label)
-        rows += [
-            [name, text, "all" if len(labels) == len(groups) else listed(labels)] for text, labels in holders.items()
-        ]
-    yield Table(["what", "was", "in"], rows, text_columns=3)
+        for text, labels in holders.items():
+            rows.append([name, text if len(labels) == len(groups) else f"{text} (in {listed(labels)})"])
+    yield Table(["what", "was"], rows, text_columns=2)
     if any(group.manifest.get("place") == "lab" for group in groups):
         yield "Lab figures compare paths on one kernel. They do not predict a cluster's absolute times."
     runs = [
@@ -77,7 +76,7 @@ def _facts(group: Group) -> Iterator[tuple[str, str]]:
         if dropped is not None:
             yield f"dropped by {name}", counted(dropped, "packet")
     cluster = {key: value for key, value in manifest.get("cluster", {}).items() if value is not None}
-    yield from ((f"cluster: {key.replace('_', ' ')}", show(value)) for key, value in cluster.items())
+    yield from ((f"cluster: {key.replace('_', ' ')}", show(value, "; ")) for key, value in cluster.items())
     host = manifest.get("host", {})
     yield "machine", f"kernel {host.get('kernel')}, {host.get('machine')}, {host.get('cpus')} CPUs"
     yield "dnspath", show(manifest.get("dnspath"))
