@@ -9,6 +9,9 @@ from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, frag
 from scapy.layers.l2 import Dot1AD, Dot1Q, Ether
 from scapy.layers.vxlan import VXLAN
 
+from dnspath.packets.files import CaptureFile
+from dnspath.packets.matching import Matcher
+from dnspath.packets.sieve import Sieve
 from dnspath.packets.streams import SYN, Streams
 from dnspath.packets.text import question_text
 from tests.packets.wire import (
@@ -24,6 +27,7 @@ from tests.packets.wire import (
     framed,
     ip,
     nonzero,
+    pcap_bytes,
     segment,
     surveyed,
 )
@@ -187,3 +191,17 @@ def test_a_stream_gives_its_messages_however_it_is_cut_shuffled_and_repeated(mes
     for start, end in spans:
         found += streams.add(b"c", True, (first + 1 + start) % 2**32, 0, stream[start:end], end - start)
     assert found == [message[:271] for message in messages]
+
+
+@pytest.mark.parametrize(("batch_bytes", "by_server"), [(1, False), (1 << 20, False), (1 << 20, True)])
+def test_no_copy_of_an_unwanted_packet_matters(tmp_path, batch_bytes, by_server):
+    others = Ask("private.example", id=9, port=40001, server="10.96.0.11")
+    timed = [*through_a_node(others, 0, COOKED_V2), *through_a_node(ASK, 1, COOKED_V2, ident=2)]
+    (tmp_path / "any.pcap").write_bytes(pcap_bytes(timed, COOKED_V2))
+    service = bytes([10, 96, 0, 10])
+    matcher = Matcher(print, wants=lambda server, question: server == service if by_server else b"web" in question)
+    sieve = Sieve(matcher)
+    batches = CaptureFile(tmp_path / "any.pcap", batch_bytes)
+    assert [matters for frames in batches for matters in sieve.feed(frames)] == [False] * 6 + [True] * 6
+    matcher.finish()
+    assert nonzero(matcher.counts.totals()) == {"queries": 1, "responses": 1}

@@ -99,7 +99,7 @@ def test_pcapng_interfaces_are_named_and_their_copies_count_once(tmp_path):
     )
     found = read(tmp_path, content + b"".join(packet_block(*item) for item in Ask().exchange(9)))
     assert nonzero(found) == {"queries": 2, "responses": 1, "unanswered": 1}
-    assert (found["losses"][0]["cause"], found["losses"][0]["last_seen"]) == ("never_answered", "veth1a out")
+    assert (found["losses"][0]["cause"], found["losses"][0]["last_seen"]) == ("never_answered", "pod-link out")
 
 
 def test_simple_packet_blocks(tmp_path):

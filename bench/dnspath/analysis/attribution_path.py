@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dnspath.analysis.attribution_sightings import Ask, PointView, Sighting
-from dnspath.packets.copies import Verdict
+from dnspath.packets.copies import SILENT_HOST, Verdict
 from dnspath.packets.text import is_own_address, split_endpoint
 from dnspath.packets.troubles import HORIZON_US
 from dnspath.units import format_ms
 
 _SKEW_ERROR_US = 50_000
 _IN_TRANSIT_US = 900_000  # less than any resolver's timeout, so a retransmit is never taken for the first send
+_STOPPING_US = 500_000  # how far apart the points of one run may stop
 _PASSING_US = 10_000  # how long a point must have kept watching for its silence to count
 
 
@@ -25,7 +26,7 @@ class _Stop(NamedTuple):
     @property
     def name(self) -> str:
         several = self.view.facts.get("sees_copies")
-        return f"{self.view.name}:{self.query.place.interface}" if several else self.view.name
+        return f"{self.view.name}:{self.query.place.link}" if several else self.view.name
 
     def following(self, ask: Ask, sightings: Mapping[Ask, list[Sighting]]) -> Sighting | None:
         """The first reply or refusal here. One that comes after the next transmission belongs to that."""
@@ -127,10 +128,15 @@ class Path:
 
     def _never_answered(self, last: _Stop, sent_us: int) -> Verdict:
         server = last.query.server
-        # The client's own count stands even where its file does not.
-        if last.view is not self._client and (reason := last.view.blind_because(sent_us, sent_us + _IN_TRANSIT_US)):
+        # The client's own count stands even where its file does not, and no point need have watched for longer.
+        client_until_us = self._client.facts.get("until_us", sent_us + HORIZON_US) - _STOPPING_US
+        until_us = max(sent_us + _PASSING_US, min(sent_us + _IN_TRANSIT_US, client_until_us))
+        if last.view is not self._client and (reason := last.view.blind_because(sent_us, until_us)):
             return Verdict("unknown", f"it reached {server}, but then {reason}", last.name)
-        return Verdict("never_answered", f"it reached {server}, which sent no reply", last.name)
+        at_a_node = last.view.role in ("client", "node") and last.query.place.direction == "in"
+        return Verdict(
+            "never_answered", f"it reached {server}, {SILENT_HOST if at_a_node else 'which sent no reply'}", last.name
+        )
 
     def _lost_out(self, last: _Stop, sent_us: int) -> Verdict | None:
         server, reasons = last.query.server, []

@@ -15,8 +15,9 @@ from dnspath.results.recorder import Recorder, now_us, read_load_facts
 _READ_EVERY_S = 0.1  # a batch costs a millisecond however small
 _FLUSH_EVERY_S = 0.5
 _LAST_REPLIES_S = 0.02
-_ONGOING_LAST_REPLIES_S = 2.0  # CoreDNS waits this long for an upstream
-_DRAIN_WITHIN_S = 10
+_OTHERS_PATIENCE_US = 2_000_000  # as long as CoreDNS waits for an upstream
+_LINGER_WITHIN_S = 8
+_DRAIN_WITHIN_S = 5
 
 
 def _open(plan: CapturePlan, run_dir: Path) -> Point | None:
@@ -37,6 +38,12 @@ def _timeout_s(resolv_conf: str | None) -> float | None:
     from dnspath.resolver.profiles import load_resolver
 
     return None if resolv_conf is None else max(1.0, load_resolver("glibc", resolv_conf.encode()).config.timeout_s)
+
+
+def _expects_replies(point: Point) -> bool:
+    """A query is not lost while a reply as slow as the slowest so far could still come."""
+    patience_us = max(point.matcher.troubles.slowest_reply_us * 5 // 4, _OTHERS_PATIENCE_US * point.plan.ongoing)
+    return point.matcher.awaits_replies(now_us() - patience_us)
 
 
 class _Watch:
@@ -64,16 +71,16 @@ class _Watch:
 
     def finish(self) -> None:
         """Reads what the kernel holds, and waits a little for the replies that are on their way."""
-        stopped_us, stopped_s = now_us(), time.monotonic()
+        stopped_us = now_us()
+        deadline_s = time.monotonic() + _LINGER_WITHIN_S
         for point in self._points:
             point.matcher.count_until_us = stopped_us
         time.sleep(_LAST_REPLIES_S)
         self._drain()
-        ongoing = [point for point in self._points if point.plan.ongoing]
-        while time.monotonic() - stopped_s < _ONGOING_LAST_REPLIES_S and any(
-            point.matcher.awaits_replies for point in ongoing
-        ):
-            self.step()
+        if any(map(_expects_replies, self._points)):
+            while time.monotonic() < deadline_s and any(map(_expects_replies, self._points)):
+                self.step()
+            self._drain()
         for point in self._points:
             point.finish()
 

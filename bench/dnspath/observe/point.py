@@ -31,6 +31,8 @@ from dnspath.results.recorder import Recorder, now_us
 
 MAX_LOSS_ROWS = 200_000
 _MAX_OPEN_ROWS = 2_000
+_SPARE_BYTES = 32 << 10
+_PAST_THE_FILE = "the counts go on, but later losses cannot be placed"
 _RING_BYTES = {"client": 64 << 20}  # some four seconds at 80,000 packets a second
 _OTHER_RING_BYTES = 32 << 20
 
@@ -71,6 +73,9 @@ class Point:
         self._pcap = PcapWriter(run_dir / self._pcap_name, plan.cap_bytes, now_us())
         self._open_rows = run_dir / PARTS / f"losses.open-{stem}.jsonl"
         self._recorder = Recorder(run_dir, f"capture {plan.point}")
+        self._spare_room = run_dir / PARTS / f".spare-{stem}"  # given up on a full disk, so that the counts still fit
+        with contextlib.suppress(OSError):
+            self._spare_room.write_bytes(bytes(_SPARE_BYTES))
         self._places = Places()
         self._seen_interfaces: dict[str, str] = {}
         self._rows: list[dict[str, Any]] = []
@@ -102,12 +107,14 @@ class Point:
         self._write_open_rows()
         self._recorder.append("losses", self._rows)
         self._rows.clear()
+        if self._recorder.error:
+            self._spare_room.unlink(missing_ok=True)
         self._recorder.note({"captures": {self.plan.point: self._facts()}, "notes": self._notes()})
 
     def finish(self) -> None:
         self.matcher.finish()
+        self._spare_room.unlink(missing_ok=True)
         self.flush()
-        self._recorder.error = self._recorder.error or self._pcap.error
         self._recorder.finish()
 
     def count_taken(self) -> int:
@@ -184,13 +191,16 @@ class Point:
             "pcap": self._pcap_name,
             "pcap_from_us": self._began_us,
             "pcap_until_us": self._pcap.ended_us or self._read_until_us,
+            "until_us": self._read_until_us,
             "gaps_us": {str(start): end for start, end in self.matcher.troubles.gaps.spans},
         }
 
     def _notes(self) -> list[str]:
         point = f"the capture at {self.plan.point}"
+        failure = self._pcap.error and self._pcap.error.strerror
         notes = {
-            f"{self._pcap_name} reached its size limit; the counts go on, but later losses cannot be placed": (
+            f"{self._pcap_name} ended early ({failure}); {_PAST_THE_FILE}": failure,
+            f"{self._pcap_name} reached its size limit; {_PAST_THE_FILE}": (
                 self._pcap.ended_us and not self._pcap.error
             ),
             f"{point} dropped packets, so its counts are too low; replies that it may have missed are `uncertain`": (

@@ -12,6 +12,7 @@ _UNNAMED_COPY_WITHIN_US = 1_000
 _TRANSLATION_KEPT_US = 30_000_000
 _MAX_REMEMBERED = 50_000
 _MAX_TRAIL = 16
+SILENT_HOST = "which sent no reply; a firewall rule or a full conntrack table there would look the same"
 _POD_LINK = re.compile(r"veth|cali|lxc|eni|gke|azv")  # how the common network plugins name a pod's link
 
 
@@ -22,12 +23,21 @@ class Place(NamedTuple):
     direction: str  # "in", "out", or empty if unknown
     link_address: bytes = b""  # tells some unnamed interfaces apart
 
-    def __str__(self) -> str:
-        return " ".join(filter(None, (self.interface or "an interface", self.direction)))
+    @property
+    def is_pod_link(self) -> bool:
+        return bool(_POD_LINK.match(self.interface or ""))
 
     @property
     def enters_a_pod(self) -> bool:
-        return self.direction == "out" and bool(_POD_LINK.match(self.interface or ""))
+        return self.direction == "out" and self.is_pod_link
+
+    @property
+    def link(self) -> str:
+        """Every pod's link has a name of its own, which would scatter losses that share a place."""
+        return "pod-link" if self.is_pod_link else self.interface or "an interface"
+
+    def __str__(self) -> str:
+        return f"{self.link} {self.direction}".rstrip()
 
 
 class Step(NamedTuple):
@@ -36,7 +46,11 @@ class Step(NamedTuple):
     is_reply: bool
 
 
-Trail = list[Step]
+class Trail(list[Step]):
+    """Every sight of one packet, and for a query, of its reply before NAT was undone."""
+
+    __slots__ = ("matters",)
+    matters: bool  # whether its first sight was of interest
 
 
 class Verdict(NamedTuple):
@@ -55,10 +69,10 @@ class Copies:
         self._passed_on: set[bytes] = set()  # servers whose queries this host forwards
         self._answered_here: set[bytes] = set()
 
-    def first_sight(
+    def see(
         self, fingerprint: tuple[int, bytes], flow: bytes, server: bytes, is_reply: bool, place: Place, now_us: int
-    ) -> Trail | None:
-        """Returns None for a copy, and otherwise the packet's trail, which grows as its copies come.
+    ) -> tuple[Trail, bool]:
+        """The packet's trail, which grows as its copies come, and whether this is its first sight.
 
         The fingerprint is what NAT leaves alone. The flow is what it changes, and is equal in both directions.
         """
@@ -67,7 +81,7 @@ class Copies:
             trail = self._translated[flow][1]
             if len(trail) < _MAX_TRAIL:
                 trail.append(step)
-            return None
+            return trail, False
         known = self._seen.get(fingerprint)
         if known and self._is_copy(known[2], place, abs(now_us - known[0])):
             _, first_flow, trail = known
@@ -77,16 +91,17 @@ class Copies:
                     self._translated[flow] = now_us, trail
                 if place.direction == "out" and len(self._passed_on) < _MAX_REMEMBERED:
                     self._passed_on.update((server, trail[0].server))
-            return None
+            return trail, False
         if not is_reply:
             self._translated.pop(flow, None)
         elif place.direction == "out" and len(self._answered_here) < _MAX_REMEMBERED:
             self._answered_here.add(server)
         if len(self._seen) > _MAX_REMEMBERED:
             self._prune(now_us)
-        trail = [step]
+        trail = Trail([step])
+        trail.matters = False
         self._seen[fingerprint] = now_us, flow, trail
-        return trail
+        return trail, True
 
     def explain(self, trail: Trail) -> Verdict | None:
         """What the copies of an unanswered query show."""
@@ -94,7 +109,7 @@ class Copies:
         address = address_text(server)
         if is_reply:
             detail = f"{address} replied, but this host did not translate the reply back and pass it on"
-            return Verdict("lost_back", detail, str(place), str(trail[0].place.interface or "") or None)
+            return Verdict("lost_back", detail, str(place), trail[0].place.link)
         if place.enters_a_pod:
             return Verdict("never_answered", f"it was handed to the pod at {address}, which sent no reply", str(place))
         if place.direction == "out":
@@ -104,7 +119,7 @@ class Copies:
         if place.direction == "in" and server in self._passed_on:
             return Verdict("lost_out", f"it came in and never left for {address}, as others did", str(place))
         if place.direction == "in" and server in self._answered_here:
-            return Verdict("never_answered", f"it reached {address} on this host, which sent no reply", str(place))
+            return Verdict("never_answered", f"it reached {address} on this host, {SILENT_HOST}", str(place))
         return None
 
     @staticmethod

@@ -116,12 +116,16 @@ class Decoder:
         is_reply, trail = message[2] >= 0x80, None
         if place:
             flow = client + server + message[:2]
-            trail = self.copies.first_sight((self.ident, message[:48]), flow, server, is_reply, place, now_us)
-            if not trail:
-                return True
+            trail, is_first = self.copies.see((self.ident, message[:48]), flow, server, is_reply, place, now_us)
+            if not is_first:
+                return trail.matters
         if is_reply:
-            return self._sink.reply(now_us, client, server, message)
-        return self._sink.query(now_us, client, server, message, trail, kin)
+            matters = self._sink.reply(now_us, client, server, message)
+        else:
+            matters = self._sink.query(now_us, client, server, message, trail, kin)
+        if trail:
+            trail.matters = matters
+        return matters
 
     def _other(
         self, now_us: int, data: bytes, size: int, protocol: int, source: bytes, destination: bytes, place: Place | None
@@ -173,40 +177,39 @@ class Decoder:
         if len(data) < 14:
             self.unreadable += size > len(data)
             return False
-        _, _, sequence, acknowledged, words, flags = _TCP(data)
         if to_server:
             client, server = source + data[:2] + TCP_MARK, destination
         else:
             client, server = destination + data[2:4] + TCP_MARK, source
+        if not place:
+            return self._segment(now_us, client, server, to_server, data, size)
+        fingerprint = self.ident, data[4:16] + (2 * size + to_server).to_bytes(4)
+        trail, is_first = self.copies.see(fingerprint, client + server, server, not to_server, place, now_us)
+        if is_first:
+            trail.matters = self._segment(now_us, client, server, to_server, data, size)
+        return trail.matters
+
+    def _segment(self, now_us: int, client: bytes, server: bytes, to_server: bool, data: bytes, size: int) -> bool:
+        _, _, sequence, acknowledged, words, flags = _TCP(data)
         connection, at = client + server, (words >> 4) * 4
-        if place and not self.copies.first_sight(
-            (self.ident, data[4:16] + (2 * size + to_server).to_bytes(4)),
-            connection,
-            server,
-            not to_server,
-            place,
-            now_us,
-        ):
-            return True
         if self._only_known_tcp and not to_server and not self.streams.knows(connection):
             return False
         self.unreadable += size > at and len(data) < min(size, at + 2 + _ID_AND_FLAGS_BYTES)
         if flags & ACK:
             for message in self.streams.acknowledge(connection, to_server, acknowledged):
                 self._tcp_message(now_us, client, server, message, not to_server)
-        for message in self.streams.add(connection, to_server, sequence, flags, data[at:], size - at):
-            self._tcp_message(now_us, client, server, message, to_server)
+        messages = self.streams.add(connection, to_server, sequence, flags, data[at:], size - at)
+        wanted = [self._tcp_message(now_us, client, server, message, to_server) for message in messages]
         if self.streams.repeated:
             self._sink.repeated_segment(now_us)
-        return True
+        return any(wanted) or not wanted
 
-    def _tcp_message(self, now_us: int, client: bytes, server: bytes, message: bytes, to_server: bool) -> None:
+    def _tcp_message(self, now_us: int, client: bytes, server: bytes, message: bytes, to_server: bool) -> bool:
         if len(message) < _ID_AND_FLAGS_BYTES or to_server == bool(message[2] & 0x80):
-            return
+            return True
         if to_server:
-            self._sink.query(now_us, client, server, message, None, None)
-        else:
-            self._sink.reply(now_us, client, server, message)
+            return self._sink.query(now_us, client, server, message, None, None)
+        return self._sink.reply(now_us, client, server, message)
 
     def _icmp(self, now_us: int, data: bytes, protocol: int, sender: bytes) -> bool:
         kind, code, quoted = data[0], data[1], data[8:]

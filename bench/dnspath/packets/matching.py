@@ -60,13 +60,11 @@ class Matcher:
     def is_counted(self, query: Query) -> bool:
         return query.counts is self.counts
 
-    @property
-    def awaits_replies(self) -> bool:
-        recent_us = self.count_until_us - self.troubles.timeout_us
-        return any(map(self.is_counted, self._waiting.values())) or any(
-            recent_us < loss.send.sent_us < self.count_until_us and not loss.verdict
-            for loss in self.troubles.losses_so_far(1000)
-        )
+    def awaits_replies(self, sent_since_us: int) -> bool:
+        """Whether a counted query sent since then is still without one."""
+        stalled = [(loss.query, loss.send.sent_us) for loss in self.troubles.losses_so_far(1000) if not loss.verdict]
+        waiting = [(query, query.sent_us) for query in self._waiting.values()]
+        return any(self.is_counted(query) and sent_us >= sent_since_us for query, sent_us in stalled + waiting)
 
     def query(
         self, now_us: int, client: bytes, server: bytes, message: bytes, trail: Trail | None, kin: Kin | None

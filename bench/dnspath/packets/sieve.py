@@ -187,5 +187,7 @@ def _wanted(data: bytes, messages: Messages, wants: Callable[[bytes, bytes], boo
         for row in rows[kinds.first].tolist()
     ]
     wanted: Column = messages.is_reply.copy()
-    wanted[rows] = np.array(verdicts, bool)[kinds.of]
+    accepted = np.array(verdicts, bool)[kinds.of]
+    packet = mix(messages.name[rows], messages.id[rows], messages.ident[rows])  # its copies may be for another server
+    wanted[rows] = accepted | (messages.place[rows] > 0) & np.isin(packet, packet[accepted])
     return wanted

@@ -38,6 +38,7 @@ class Troubles:
         self.gaps = Gaps()
         self.by_key: dict[bytes, list[Exchange]] = {}  # two questions can share an id
         self.settled_early = 0  # for want of room; a later reply to one of these is missed
+        self.slowest_reply_us = 0
         self._queue: deque[tuple[int, Exchange]] = deque()
         self._report = report
 
@@ -85,6 +86,8 @@ class Troubles:
         if send:
             send.reply_us, exchange.active_us, exchange.rejected = now_us, now_us, rejected
             exchange.pair_in_order()
+            waits_us = (each.reply_us - each.sent_us for each in exchange.sends if each.reply_us is not None)
+            self.slowest_reply_us = max(self.slowest_reply_us, *waits_us)
             self.tally(exchange)
         return send is not None
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
+import shutil
 import struct
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from dnspath.packets.links import COOKED_V2
 
 SNAP_BYTES = 65_535
 _COOKED_BYTES = 20
+_LEFT_FREE_BYTES = 32 << 20  # the run's results matter more than its packets
 _FILE_HEADER = struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, SNAP_BYTES + _COOKED_BYTES, COOKED_V2)
 _RECORD = np.dtype(
     [
@@ -65,6 +68,9 @@ class PcapWriter:
     def _write(self, data: bytes, first_us: int) -> None:
         try:
             self._path.parent.mkdir(exist_ok=True)
+            disk = shutil.disk_usage(self._path.parent)
+            if disk.free - len(data) < min(_LEFT_FREE_BYTES, disk.total // 4):
+                raise OSError(errno.ENOSPC, "the disk is nearly full")
             with self._path.open("ab") as file:
                 file.write(data)
             self._written_bytes += len(data)
