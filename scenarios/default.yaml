@@ -2,7 +2,7 @@ description: A pod with ndots:5 and a realistic name mix, over a link that loses
 pod:
   namespace: shop
 load:
-  rate: 500
+  rate: 300
   duration: 8s
 names:
   - {name: cart, weight: 25}

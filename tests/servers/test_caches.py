@@ -174,6 +174,7 @@ def test_real_servers_are_preferred(install, installed, settings, chosen):
         ({"server": "unbound", "all_servers": True}, InputError, "unbound cannot ask all servers"),
         ({"server": "coredns", "negative_ttl": 0}, InputError, "set negative_ttl to 1"),
         ({"server": "dnsmasq", "config": "absent.conf"}, InputError, "absent.conf: No such file"),
+        ({"server": "dnsmasq", "config": os.devnull}, InputError, "is empty"),
         ({"command": "no-such-cache -f"}, InputError, "'no-such-cache' is not a program"),
     ],
 )

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,7 +56,7 @@ def cache(
     if {"0.0.0.0", "::"} & set(plan.listen):
         raise InputError("--listen: on every address it would be an open resolver; give the one that clients use")
     if print_config:
-        print(preview_config(plan, Path("/run")), end="")
+        sys.stdout.buffer.write(preview_config(plan, Path("/run")).encode())
     else:
         run_in_foreground(plan, parse_flag("--sample-every", parse_duration_s, sample_every))
 

@@ -6,6 +6,8 @@ import socket
 import struct
 from collections.abc import Iterator
 
+from dnspath.servers.embedded.sockets import widen_receive_buffer
+
 REQUEST, ACKNOWLEDGE, CREATE = 0x1, 0x4, 0x600
 ERROR = 2
 _NETLINK_NETFILTER = 12
@@ -13,16 +15,11 @@ _NESTED = 0x8000
 _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
 _GENERAL = struct.Struct("!BxH")
-_BUFFER_BYTES = 32 << 20
-_SO_RCVBUFFORCE = 33
 
 
 def open_netfilter() -> socket.socket:
     netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
-    try:
-        netlink.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
-    except PermissionError:
-        netlink.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+    widen_receive_buffer(netlink)
     netlink.bind((0, 0))
     return netlink
 

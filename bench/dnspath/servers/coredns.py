@@ -68,7 +68,8 @@ class CoreDns(Program):
         if self.plan.zone:
             (self.folder / _ZONE_FILE).write_text(self.plan.zone.to_text())
         # The address is read back so that a user's own Corefile gives counts too.
-        if match := re.search(r"^\s*prometheus(?:[ \t]+\[?(\S*?)\]?:(\d+))?", self.config_path.read_text(), re.M):
+        corefile = self.config_path.read_text(encoding="utf-8")
+        if match := re.search(r"^\s*prometheus(?:[ \t]+\[?(\S*?)\]?:(\d+))?", corefile, re.M):
             host = match[1] if match[1] in self.plan.listen else "127.0.0.1"
             self._metrics = host, int(match[2] or 9153)
 

@@ -11,6 +11,7 @@ from typing import ClassVar
 import dns.message
 import dns.opcode
 
+from dnspath.errors import InputError
 from dnspath.servers.plan import ServerPlan
 from dnspath.textfile import read_text
 
@@ -96,7 +97,10 @@ class Program:
 
 
 def read_config(path: str) -> str:
-    return read_text(Path(path), what="a server's configuration", limit_bytes=_MAX_CONFIG_BYTES)
+    text = read_text(Path(path), what="a server's configuration", limit_bytes=_MAX_CONFIG_BYTES)
+    if not text.strip():  # a server's defaults may well listen on every address
+        raise InputError(f"{path} is empty; `dnspath cache ... --print-config` prints a configuration to start from")
+    return text
 
 
 def ask_socket(address: Path | tuple[str, int], request: bytes) -> str:
