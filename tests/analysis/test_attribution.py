@@ -32,22 +32,29 @@ class Cluster:
         self.facts = {point: dict(facts) for point, facts in POINTS.items()}
         self.send(Ask("healthy.example", id=1), 0, 8)
 
-    def send(self, ask, time_s, steps, *, ident=1):
+    def send(self, ask, time_s, steps, *, ident=1, server_takes_s=0, listed_at_s=None):
         for step, point in enumerate([*POINTS, *reversed(POINTS)][:steps]):
             translated = {} if point == "pods" else {"client": "192.0.2.1", "port": 1234, "server": REPLICA}
             packet = (ask.query if step < 4 else ask.reply)(ident, **translated)
             direction = OUT if (point == "uplink") == (step < 4) else IN
-            self.seen[point].append((time_s + step / 1e4 + self.skew_s[point], cooked(packet, 2, direction)))
+            seen_s = time_s + step / 1e4 + server_takes_s * (step >= 4) + self.skew_s[point]
+            self.seen[point].append((seen_s, cooked(packet, 2, direction)))
         if steps < 8:
             name = ask.message.question[0].name.to_text(omit_final_dot=True)
-            row = {"time_us": at_us(time_s), "point": "pods", "client": POD, "port": ask.port, "server": SERVICE}
+            row = {
+                "time_us": at_us(listed_at_s or time_s),
+                "point": "pods",
+                "client": POD,
+                "port": ask.port,
+                "server": SERVICE,
+            }
             row |= {"transport": "udp", "id": ask.message.id, "qname": name, "qtype": "A", "cause": "unknown"}
             self.recorder.append("losses", [row])
 
     def losses(self):
         (self.path / "capture").mkdir()
         for point, facts in self.facts.items():
-            (self.path / f"capture/{point}.pcap").write_bytes(pcap_bytes(self.seen[point], COOKED_V2))
+            (self.path / f"capture/{point}.pcap").write_bytes(pcap_bytes(sorted(self.seen[point]), COOKED_V2))
             file = {"pcap": f"capture/{point}.pcap", "pcap_from_us": at_us(-1000), "pcap_until_us": at_us(1000)}
             self.recorder.note({"captures": {point: file | facts}})
         return attribute(StoredRun(self.path)).to_pylist()
@@ -70,6 +77,13 @@ def test_each_send_of_one_query_is_placed_by_itself_whatever_the_clocks_say(tmp_
         ("lost_back", "far", "uplink"),
         ("lost_back", "uplink", "pods"),
     ]
+
+
+def test_when_a_slow_reply_crosses_the_resend_it_is_the_resend_that_was_lost(tmp_path):
+    cluster = Cluster(tmp_path)
+    cluster.send(LOST, 5, 8, ident=10, server_takes_s=6)
+    cluster.send(LOST, 10, 1, ident=11, listed_at_s=5)
+    assert cluster.places() == [("lost_out", "pods", "uplink")]
 
 
 def test_another_clients_query_with_the_same_id_and_name_is_not_taken_for_it(tmp_path):
@@ -113,6 +127,14 @@ def test_a_point_that_the_query_would_not_have_passed_is_not_blamed(tmp_path):
     (loss,) = cluster.losses()
     assert (loss["cause"], loss["last_seen"]) == ("unknown", "uplink")
     assert "nothing captures beyond" in loss["detail"]
+
+
+def test_a_node_with_load_pods_of_its_own_is_still_the_far_one(tmp_path):
+    cluster = Cluster(tmp_path)
+    cluster.facts["far"]["order"] = 1
+    cluster.send(LOST, 5, 2)
+    cluster.send(LOST, 10, 3)
+    assert cluster.places() == [("lost_out", "uplink", "far"), ("lost_out", "far", "replica")]
 
 
 def test_a_loss_is_tied_to_its_lookup_and_to_the_counters_that_moved_then(tmp_path):

@@ -22,9 +22,11 @@ def attribute(run: StoredRun) -> pa.Table:
     views = {name: PointView(name, facts, run.path) for name, facts in run.manifest.get("captures", {}).items()}
     if asks := {(row["id"], row["qname"], row["qtype"]) for row in rows if row["cause"] not in _PLAIN_AT_THE_CLIENT}:
         read_points(list(views.values()), asks)
+    servers = [server for server in run.manifest.get("servers", {}).values() if server.get("node")]
+    node_of_server = {address: server["node"] for server in servers for address in server.get("addresses", ())}
     moves = CounterMoves(run)
     for point, losses in itertools.groupby(rows, key=lambda row: row["point"]):
-        path = Path(views[point], list(views.values())) if point in views else None
+        path = Path(views[point], list(views.values()), node_of_server) if point in views else None
         skews_us = {view.node: view.skew_us for view in views.values() if view.node and view.skew_us}
         for row in losses:
             verdict = path.explain(row) if path and row["cause"] not in _PLAIN_AT_THE_CLIENT else None

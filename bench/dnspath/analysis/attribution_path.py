@@ -12,9 +12,9 @@ from dnspath.packets.troubles import HORIZON_US
 from dnspath.units import format_ms
 
 _SKEW_ERROR_US = 50_000
-_IN_TRANSIT_US = 900_000  # less than any resolver's timeout, so a retransmit is never taken for the first send
+_ANSWERING_US = 900_000  # how long a server must have been watched for its silence to count
 _STOPPING_US = 500_000  # how far apart the points of one run may stop
-_PASSING_US = 10_000  # how long a point must have kept watching for its silence to count
+_PASSING_US = 10_000  # and any other point
 
 
 class _Stop(NamedTuple):
@@ -28,18 +28,20 @@ class _Stop(NamedTuple):
         several = self.view.facts.get("sees_copies")
         return f"{self.view.name}:{self.query.place.link}" if several else self.view.name
 
+    def resend(self, ask: Ask) -> Sighting | None:
+        query = self.query
+        flow = query.client, query.server, query.place
+        later = (other for other in self.view.queries[ask] if other.time_us > query.time_us)
+        return next((other for other in later if (other.client, other.server, other.place) == flow), None)
+
+    def count_replies(self, ask: Ask) -> int:
+        flow = self.query.client, self.query.server, self.query.place.interface
+        return sum((seen.client, seen.server, seen.place.interface) == flow for seen in self.view.replies.get(ask, ()))
+
     def following(self, ask: Ask, sightings: Mapping[Ask, list[Sighting]]) -> Sighting | None:
         """The first reply or refusal here. One that comes after the next transmission belongs to that."""
-        query = self.query
-        same_flow = (query.client, query.place)
-        again_us = [
-            other.time_us
-            for other in self.view.queries[ask]
-            if (other.client, other.place) == same_flow
-            and other.server == query.server
-            and other.time_us > query.time_us
-        ]
-        until_us = min([*again_us, query.time_us + HORIZON_US])
+        query, resent = self.query, self.resend(ask)
+        until_us = resent.time_us if resent else query.time_us + HORIZON_US
         # A resolver that asks several servers from one port gets replies that differ only in their source.
         others = {other.server for other in self.view.queries[ask] if other.client == query.client} - {query.server}
         for sighting in sightings.get(ask, ()):
@@ -52,12 +54,21 @@ class _Stop(NamedTuple):
         return None
 
 
+def _rank(view: PointView, client: PointView, views: Sequence[PointView]) -> tuple[int, int]:
+    """How far along the path a point lies. A node can be first for its own pods and second for another's."""
+    if view.role == "node":
+        earlier = sum(other.role == "node" and other.node == view.node and other.order < view.order for other in views)
+        return (1 if view.node == client.node else 2), earlier
+    return (0, 0) if view.role == "client" else (3, view.order)
+
+
 class Path:
     """The points as seen from one client's."""
 
-    def __init__(self, client: PointView, views: Sequence[PointView]) -> None:
-        self._client = client
-        self._beyond = sorted((view for view in views if view.role != "client"), key=lambda view: view.order)
+    def __init__(self, client: PointView, views: Sequence[PointView], node_of_server: Mapping[str, str]) -> None:
+        self._client, self._node_of_server = client, node_of_server
+        self._rank = {view: _rank(view, client, views) for view in views}
+        self._beyond = sorted((view for view in views if view.role != "client"), key=self._rank.__getitem__)
         self._timeout_us = round(client.facts.get("timeout_s", 5) * 1e6)
         for view in self._beyond:
             view.calibrate(client)
@@ -72,12 +83,20 @@ class Path:
         else:
             reason = self._client.blind_because(sent_us, sent_us)
             return Verdict("unknown", f"it cannot be followed: {reason}") if reason and self._beyond else None
-        stops = [_Stop(self._client, query), *self._stops(ask, query)]
+        return self._follow(ask, query)
+
+    def _follow(self, ask: Ask, query: Sighting) -> Verdict | None:
+        first, sent_us = _Stop(self._client, query), query.time_us
+        resent = first.resend(ask)
+        stops = [first, *self._stops(ask, query, resent)]
         for stop in stops:
             if refusal := stop.following(ask, stop.view.refusals):
                 return Verdict("icmp", f"{refusal.refusal}, seen at {stop.name}", stops[-1].name)
         replies = [None, *(stop.following(ask, stop.view.replies) for stop in stops[1:])]
         if any(replies):
+            nearest = next(stop for stop, reply in zip(stops, replies, strict=True) if reply)
+            if resent and nearest.count_replies(ask) <= first.count_replies(ask):
+                return self._follow(ask, resent)  # its reply got back after the resend, which is the one that was lost
             return self._lost_back(stops, replies)
         return (
             self._never_answered(stops[-1], sent_us)
@@ -85,13 +104,15 @@ class Path:
             else self._lost_out(stops[-1], sent_us)
         )
 
-    def _stops(self, ask: Ask, query: Sighting) -> list[_Stop]:
-        stops = []
+    def _stops(self, ask: Ask, query: Sighting, resent: Sighting | None) -> list[_Stop]:
+        stops, within_us = [], HORIZON_US
+        if resent and resent.ident == query.ident:  # as over IPv6, where only the time tells them apart
+            within_us = (resent.time_us - query.time_us) // 2
         for view in self._beyond:
             expected_us = query.time_us + view.skew_us
             nearest: dict[object, Sighting] = {}
             for seen in view.queries.get(ask, ()):
-                if seen.ident == query.ident and -_SKEW_ERROR_US <= seen.time_us - expected_us < _IN_TRANSIT_US:
+                if seen.ident == query.ident and -_SKEW_ERROR_US <= seen.time_us - expected_us < within_us:
                     best = nearest.setdefault(seen.place, seen)
                     if abs(seen.time_us - expected_us) < abs(best.time_us - expected_us):
                         nearest[seen.place] = seen
@@ -103,7 +124,7 @@ class Path:
         if place.direction != "in":
             return bool(view.facts.get("sees_copies")) and place.enters_a_pod
         # IPVS puts a Service's address on the node, which passes its queries on all the same.
-        passes_on = any(other.order > view.order and server in other.servers_reached for other in self._beyond)
+        passes_on = any(server in other.servers_reached for other in self._after(view))
         return is_own_address(server, view.addresses) and not passes_on
 
     def _lost_back(self, stops: list[_Stop], replies: list[Sighting | None]) -> Verdict:
@@ -130,7 +151,7 @@ class Path:
         server = last.query.server
         # The client's own count stands even where its file does not, and no point need have watched for longer.
         client_until_us = self._client.facts.get("until_us", sent_us + HORIZON_US) - _STOPPING_US
-        until_us = max(sent_us + _PASSING_US, min(sent_us + _IN_TRANSIT_US, client_until_us))
+        until_us = max(sent_us + _PASSING_US, min(sent_us + _ANSWERING_US, client_until_us))
         if last.view is not self._client and (reason := last.view.blind_because(sent_us, until_us)):
             return Verdict("unknown", f"it reached {server}, but then {reason}", last.name)
         at_a_node = last.view.role in ("client", "node") and last.query.place.direction == "in"
@@ -158,14 +179,16 @@ class Path:
         why = reasons[0] if reasons else "nothing captures beyond there"
         return Verdict("unknown", f"it passed {last.name} for {server}, but {why}", last.name)
 
+    def _after(self, view: PointView) -> list[PointView]:
+        return [other for other in self._beyond if self._rank[other] > self._rank[view]]
+
     def _ahead(self, last: _Stop) -> list[list[PointView]]:
         """The points that it should have passed next, hop by hop."""
-        server = last.query.server
-        later = [view for view in self._beyond if view.order > last.view.order]
+        server, later = last.query.server, self._after(last.view)
         owners = [view for view in later if server in view.addresses]
-        hops: dict[int, list[PointView]] = {}
+        end_nodes = {self._client.node, self._node_of_server.get(server), *(owner.node for owner in owners)}
+        hops: dict[tuple[int, int], list[PointView]] = {}
         for view in later:
-            on_an_end_node = view.role == "node" and view.node in {self._client.node, *(owner.node for owner in owners)}
-            if on_an_end_node or view in owners or server in view.servers_reached:
-                hops.setdefault(view.order, []).append(view)
+            if (view.role == "node" and view.node in end_nodes) or view in owners or server in view.servers_reached:
+                hops.setdefault(self._rank[view], []).append(view)
         return list(hops.values())

@@ -62,7 +62,7 @@ class Matcher:
 
     def awaits_replies(self, sent_since_us: int) -> bool:
         """Whether a counted query sent since then is still without one."""
-        stalled = [(loss.query, loss.send.sent_us) for loss in self.troubles.losses_so_far(1000) if not loss.verdict]
+        stalled = self.troubles.still_hoping(1000)
         waiting = [(query, query.sent_us) for query in self._waiting.values()]
         return any(self.is_counted(query) and sent_us >= sent_since_us for query, sent_us in stalled + waiting)
 

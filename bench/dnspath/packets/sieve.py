@@ -167,7 +167,8 @@ def _healthy(m: Messages, groups: _Groups, exchange: Column, is_copy: Column) ->
     unanswered[is_query] = ~np.isin(exchange[is_query], exchange[m.is_reply])
     slow = m.time_us - m.time_us[groups.first[groups.of]] >= PROMPT_US
     healthy: Column = is_query[groups.first] & (groups.count(is_query) == groups.count(m.is_reply & ~is_copy))
-    return healthy & (groups.count(unanswered | slow | (m.is_reply & ~m.is_final)) == 0)
+    healthy &= groups.count(unanswered | slow | (m.is_reply & ~m.is_final)) == 0
+    return healthy
 
 
 def _asks(name: Column, query_id: Column, qtype: Column | int) -> Column:

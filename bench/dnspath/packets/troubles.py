@@ -130,6 +130,14 @@ class Troubles:
         while self._queue:
             self.settle(self._queue.popleft()[1])
 
+    def still_hoping(self, most: int) -> list[tuple[Query, int]]:
+        """Of the newest exchanges, those that lack a reply for no known reason, and when each was last sent."""
+        return [
+            (exchange.query, exchange.sends[-1].sent_us)
+            for _, exchange in itertools.islice(reversed(self._queue), most)
+            if not exchange.settled and (send := exchange.open_send) and not send.verdict
+        ]
+
     def losses_so_far(self, most: int) -> Iterator[Loss]:
         """Those not yet reported, as they stand, of the newest exchanges."""
         for _, exchange in itertools.islice(reversed(self._queue), most):
