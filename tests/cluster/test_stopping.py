@@ -63,7 +63,8 @@ def test_like_a_pod_in_a_restricted_namespace_until_ctrl_c(cluster, tmp_path):
 
     (run,) = summary(tmp_path)
     assert (
-        "Going on without an observer on node1" in said and "violates PodSecurity" in run["not_measured"]["conntrack"]
+        "Going on without an observer on node1" in said
+        and "Pod Security level restricted" in run["not_measured"]["conntrack"]
     )
     assert run["conntrack"] is None and run["capture"] is None
     assert run["complete"] and run["stopped"] == "it was interrupted" and 50 < run["lookups"] < 2000

@@ -1,5 +1,6 @@
 """What a user is told when kubectl fails, and what is deleted afterwards."""
 
+import itertools
 import os
 import signal
 import time
@@ -125,6 +126,32 @@ def test_a_job_that_never_starts_is_reported_with_its_last_event(kubectl, live):
     kubectl.on("get events", [{"involvedObject": {"name": "t-load"}, "message": "no IP addresses left"}])
     with pytest.raises(HarnessError, match=r"no IP addresses left.*--start-timeout"), live:
         live.wait([live.create_job(JOB)], lambda job: False, 0)
+
+
+def test_one_who_may_not_list_events_does_not_wait_out_the_timeout_for_a_refused_pod(kubectl, live, monkeypatch):
+    kubectl.on("get jobs,pods", [JOB])
+    kubectl.forbid("get events")
+    monkeypatch.setattr(time, "monotonic", itertools.count(step=5).__next__)
+    with pytest.raises(HarnessError, match="got no pod, as happens when a policy or a quota refuses it"), live:
+        live.wait([live.create_job(JOB)], lambda job: False, 300)
+
+
+@pytest.mark.parametrize(
+    ("log", "ending"),
+    [
+        ("dnspath: ready\n[12:00] p/ERROR/dnspath: dnspath: no nameserver\nAggregated 0\n", "code 2: no nameserver$"),
+        ("dnspath: ready\n\x1b[2Jno module\n", r"its last words: dnspath: ready \| \[2Jno module$"),
+    ],
+)
+def test_a_pod_that_failed_is_quoted(kubectl, live, log, ending):
+    status = {"containerStatuses": [{"name": "c", "state": {"terminated": {"exitCode": 2}}}]}
+    metadata = {"name": "p", "labels": {"job-name": "t-load"}}
+    kubectl.on(
+        "get jobs,pods", [JOB, {"kind": "Pod", "metadata": metadata, "spec": {"containers": []}, "status": status}]
+    )
+    kubectl.on("logs p", log)
+    with pytest.raises(HarnessError, match=ending), live:
+        live.wait([live.create_job(JOB)], lambda job: False, 60)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dnspath.kube.kubectl import Forbidden, Kubectl, NotFound, Object
+from dnspath.kube.trouble import is_leaving
 
 DEFAULT_SERVICE = "kube-system/kube-dns"
 _NODE_LOCAL_PODS = "k8s-app=node-local-dns"
@@ -79,7 +80,7 @@ def configured_proxy_mode(kubectl: Kubectl) -> str | None:
 def _ready_pods(kubectl: Kubectl, selector: str) -> list[Object]:
     def is_ready(pod: Object) -> bool:
         conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
-        return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+        return conditions.get("Ready") == "True" and not is_leaving(pod)
 
     return sorted(filter(is_ready, kubectl.find("pods", f"--selector={selector}")), key=lambda p: p["metadata"]["name"])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import subprocess
 import tempfile
 import time
@@ -11,6 +12,7 @@ from typing import Protocol, Self
 
 from dnspath.errors import HarnessError
 from dnspath.kube import trouble
+from dnspath.kube.inpod import READY
 from dnspath.kube.interrupts import Interrupts
 from dnspath.kube.jobs import RUN_LABEL
 from dnspath.kube.kubectl import Forbidden, Kubectl, KubectlError, NotFound, Object
@@ -19,7 +21,8 @@ from dnspath.results.stored import StoredRun
 _POLL_S = 0.5
 _SCHEDULED_WITHIN_S = 15  # time for a pod that is leaving to go, or for an autoscaler to speak up
 _GONE_WITHIN_S = 90
-_LAST_LINES = 8
+_SEARCHED_LINES, _LAST_LINES = 60, 5
+_OWN_ERROR = re.compile(r"^dnspath: |ERROR/dnspath: dnspath: ")
 
 
 class Display(Protocol):
@@ -43,6 +46,7 @@ class Job:
         self.object: Object | None = created
         self.pods: list[Object] = []
         self._created_s = time.monotonic()
+        self._events_are_forbidden = False
         self._follower: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
 
@@ -64,8 +68,16 @@ class Job:
             name = pod["metadata"]["name"]
             if found := trouble.pod_trouble(pod, node_is_coming=age_s < _SCHEDULED_WITHIN_S or name in scaling):
                 return found.message + (self._last_words(name, found.log_of) if found.log_of else "")
-        found = trouble.job_trouble(self.object, events)
-        return found and found.message
+        if found := trouble.job_trouble(self.object, events):
+            return found.message
+        if any(map(trouble.is_leaving, self.pods)):
+            return f"a pod of Job {self.name} was deleted"
+        if not self.pods and self._events_are_forbidden and age_s > _SCHEDULED_WITHIN_S:
+            return (
+                f"Job {self.name} got no pod, as happens when a policy or a quota refuses it; "
+                "its events would say which, but you are forbidden to list them"
+            )
+        return None
 
     def why_late(self) -> str:
         names = {self.name, *(pod["metadata"]["name"] for pod in self.pods)}
@@ -92,15 +104,18 @@ class Job:
         try:
             return self.kubectl.find("events", "--sort-by=.metadata.resourceVersion")
         except Forbidden:
+            self._events_are_forbidden = True
             return []
 
     def _last_words(self, pod: str, container: str) -> str:
         try:
-            text = self.kubectl.run("logs", pod, f"--container={container}", f"--tail={_LAST_LINES}")
+            text = self.kubectl.run("logs", pod, f"--container={container}", f"--tail={_SEARCHED_LINES}")
         except KubectlError:
             return ""
         lines = ["".join(filter(str.isprintable, line))[:500] for line in text.splitlines()]
-        return "; its last words:" + "".join(f"\n  {line}" for line in lines) if lines else ""
+        # dnspath's own message says it all. Without one, the end of the log must do.
+        own = [line.rpartition("dnspath: ")[2] for line in lines if _OWN_ERROR.search(line) and line != READY]
+        return f": {own[-1]}" if own else f"; its last words: {' | '.join(lines[-_LAST_LINES:])}" if lines else ""
 
 
 class LiveRun:

@@ -170,7 +170,8 @@ class OneRun:
             if self.pods.has_ended or self.pods.leader.trouble():
                 return
             interrupted = "it was interrupted" if self._around.interrupts.count else None
-            if not self._stopped_for and (why := interrupted or self._table_too_full() or self.failure):
+            lost = self.failure and "one of its pods was lost"
+            if not self._stopped_for and (why := interrupted or self._table_too_full() or lost):
                 self._stopped_for = why
                 if interrupted:
                     self._display.say("Stopping the load and fetching what it measured. Ctrl-C again skips that.")

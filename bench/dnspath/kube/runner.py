@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,6 +40,7 @@ class Runner:
         self._name = f"dnspath-{secrets.token_hex(3)}"
         self._interrupts = Interrupts()
         self._cool_down = CoolDown()
+        self._unobserved: set[str] = set()
 
     def run(self) -> None:
         with self._interrupts:
@@ -105,7 +106,7 @@ class Runner:
                 run = self._make_one(f"{self._name}-{number}", path, spec)
             except CacheRefused as error:
                 refused[path.name] = error
-                self._display.say(f"Leaving out the variant {path.name}: {error}. {_mend(str(error))}".strip())
+                self._display.say(f"Leaving out the variant {path.name}: {error}.")
                 continue
             if run.manifest.get("stopped") and number < len(runs):
                 self._display.say(f"Stopped with {len(runs) - number} of {len(runs)} runs not made.")
@@ -119,9 +120,8 @@ class Runner:
         with LiveRun(self._kubectl, name, self._interrupts, self._display) as live:
             one = OneRun(around, live, JobMaker(name, around.request.settings), path, load)
             one.prepare(self._cool_down)
-            for node, why in one.observers.missing.items() if not self.runs else ():
-                self._display.say(f"Going on without an observer on {node}: {why}. {_mend(why)}".strip())
-            self.folder = self.folder or results_dir(self._out, spec.scenario)
+            self._say_what_is_unobserved(one.observers.missing)
+            self.folder = self.folder or results_dir(self._out, around.request.label or "cluster")
             run_dir = one.measure(self.folder)
         with self._interrupts.put_off(1):
             self._display.status("joining the results")
@@ -137,6 +137,13 @@ class Runner:
         if len(self.runs) == 1:
             self._around = replace(around, request=replace(around.request, settings=settings))
         return self.runs[-1]
+
+    def _say_what_is_unobserved(self, missing: Mapping[str, str]) -> None:
+        new = {node: why for node, why in missing.items() if node not in self._unobserved}
+        self._unobserved |= new.keys()
+        for reason in dict.fromkeys(new.values()):
+            nodes = ", ".join(node for node, why in new.items() if why == reason)
+            self._display.say(f"Going on without an observer on {nodes}: {reason}.")
 
 
 def _usual_variants(request: Request, dns: ClusterDns) -> list[str]:
@@ -162,7 +169,3 @@ def _announcement(request: Request, paths: Sequence[DnsPath], runs: Sequence[tup
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _mend(refusal: str) -> str:
-    return "--privileged-namespace names a namespace that allows such pods." if "PodSecurity" in refusal else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ def pod_trouble(pod: Object, *, node_is_coming: bool = False) -> Trouble | None:
             )
         if condition["type"] == "DisruptionTarget" and condition["status"] == "True":
             return Trouble(f"pod {name} was removed from its node ({reason}): {message}")
+    if is_leaving(pod):  # how its containers end then is an effect, often of another pod's failure
+        return None
     if status.get("reason"):  # kubelet's own refusal: Evicted, OutOfcpu, NodeAffinity, DeadlineExceeded
         return Trouble(f"pod {name} was ended by its node ({status['reason']}): {status.get('message', '')}")
     return next(filter(None, (_container_trouble(pod, each) for each in _statuses(pod))), None)
@@ -42,11 +45,22 @@ def job_trouble(job: Object, events: Iterable[Object] = ()) -> Trouble | None:
     for event in events:
         if event.get("reason") == "FailedCreate" and event["involvedObject"].get("uid") == job["metadata"]["uid"]:
             refusal = event.get("message", "").removeprefix("Error creating: ")
+            if level := re.search(r'violates PodSecurity "(\w+).*hostNetwork=true', refusal):
+                return Trouble(
+                    f"namespace {job['metadata']['namespace']} enforces the Pod Security level {level[1]}, which "
+                    "forbids hostNetwork pods; name one that allows them with --privileged-namespace"
+                )
             return Trouble(f"the cluster refused the pods of Job {name}: {refusal}")
     for condition in job.get("status", {}).get("conditions", []):
         if condition["type"] in ("Failed", "FailureTarget") and condition["status"] == "True":
+            if condition.get("reason") == "BackoffLimitExceeded":  # and no pod is left to say why
+                return Trouble(f"a pod of Job {name} was deleted, or went with its node")
             return Trouble(f"Job {name} failed: {condition.get('message') or condition.get('reason')}")
     return None
+
+
+def is_leaving(pod: Object) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
 
 
 def is_unscheduled(pod: Object) -> bool:
