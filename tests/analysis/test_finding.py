@@ -94,6 +94,11 @@ def test_one_burst_is_not_proof(tmp_path):
     assert found.best == [] and "could be chance" in " ".join(found.evidence)
 
 
+def test_a_noisy_machine_makes_no_winner(tmp_path):
+    noisy = write_run(tmp_path, "one", lookups(median_ms=3), lag_us=20_000)
+    assert finding(noisy, write_run(tmp_path, "other")).best == []
+
+
 def test_repeats_show_a_small_difference_in_speed(tmp_path):
     sides = {"one": 1.3, "other": 1.0}
     found = finding(*(write_run(tmp_path, v, lookups(200, 0, ms, n)) for n in range(5) for v, ms in sides.items()))

@@ -145,12 +145,13 @@ def _slower(group: Group, other: Group, percentile: str) -> str:
     if min(map(len, logs)) >= _RUNS_FOR_A_TEST:
         if slow > 1.12 * quick and (p_value := permutation_p(*logs)) <= SIGNIFICANT:
             return f"The difference holds across the repeats ({p_text(p_value)})."
-    # One hiccup of the machine can move a run's p99 by milliseconds, but not its median.
-    elif slow >= 2 * quick and slow - quick >= (1 if percentile == "p50" else 50) and min(logs[0]) > max(logs[1]):
-        return (
-            f"That is {slow / quick:,.0f} times; --repeat {_RUNS_FOR_A_TEST} would test it against noise between runs."
-        )
-    return ""
+        return ""
+    # The generator's lag shows how noisy the machine was. One hiccup can move a run's p99 further still.
+    lags_ms = [reading.lookups.lag_ms["p99"] or 0 for side in (group, other) for reading in side.readings]
+    noise_ms = max(1 if percentile == "p50" else 50, *lags_ms)
+    if slow < 2 * quick or slow - quick < noise_ms or min(logs[0]) <= max(logs[1]):
+        return ""
+    return f"That is {slow / quick:,.0f} times; --repeat {_RUNS_FOR_A_TEST} would test it against noise between runs."
 
 
 def _trouble(group: Group) -> float:
