@@ -25,7 +25,7 @@ def _cool_down(task: ObserverTask, recorder: Recorder) -> None:
         if left <= _TOLERATED_LEFTOVERS * at_first:
             break
         if time.monotonic() - began_s >= task.longest_cool_down_s:
-            why = f"the table of {task.node} still held {left:,} entries of the run before; lengthen --cool-down"
+            why = f"the table of {task.node} still held entries of the run before; lengthen --cool-down"
             recorder.note({"notes": [why]})
             break
         time.sleep(2)
