@@ -49,7 +49,8 @@ class PointView:
         self.path = run_dir / facts.get("pcap", "absent")
         self._until_us = facts.get("pcap_until_us", 0)
         self._gaps = Gaps()
-        for start_us, end_us in sorted((int(start), end) for start, end in facts.get("gaps_us", {}).items()):
+        gaps = [(int(start), end) for start, end in facts.get("gaps_us", {}).items()]
+        for start_us, end_us in sorted(gaps, key=lambda gap: gap[1]):
             self._gaps.add(start_us, end_us)
         self._absent = False
         self._interfaces = {numbered_interface(int(index)): name for index, name in facts.get("interfaces", {}).items()}

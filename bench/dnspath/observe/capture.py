@@ -17,7 +17,7 @@ _FLUSH_EVERY_S = 0.5
 _LAST_REPLIES_S = 0.02
 _OTHERS_PATIENCE_US = 2_000_000  # as long as CoreDNS waits for an upstream
 _LINGER_WITHIN_S = 8
-_DRAIN_WITHIN_S = 5
+_DRAIN_WITHIN_S = 10
 
 
 def _open(plan: CapturePlan, run_dir: Path) -> Point | None:
@@ -76,19 +76,24 @@ class _Watch:
         for point in self._points:
             point.matcher.count_until_us = stopped_us
         time.sleep(_LAST_REPLIES_S)
-        self._drain()
-        if any(map(_expects_replies, self._points)):
+        if self._drain() and any(map(_expects_replies, self._points)):
             while time.monotonic() < deadline_s and any(map(_expects_replies, self._points)):
                 self.step()
             self._drain()
         for point in self._points:
             point.finish()
 
-    def _drain(self) -> None:
+    def _drain(self) -> bool:
+        """Returns whether it caught up."""
         deadline_s = time.monotonic() + _DRAIN_WITHIN_S
         targets = {point: point.count_taken() for point in self._points}
-        while any(point.packets_read < taken for point, taken in targets.items()) and time.monotonic() < deadline_s:
+        while behind := {point: taken for point, taken in targets.items() if point.packets_read < taken}:
+            if time.monotonic() > deadline_s:
+                for point, taken in behind.items():
+                    point.abandon(taken - point.packets_read)
+                return False
             self.step()
+        return True
 
     def _learn_window(self) -> None:
         facts = read_load_facts(self._run_dir)

@@ -16,7 +16,7 @@ from dnspath.results.layout import LOGS
 from dnspath.results.recorder import Recorder
 
 _READY_WITHIN_S = 60
-_STOPPED_WITHIN_S = 20
+_STOPPED_WITHIN_S = 60
 
 
 class _Child(NamedTuple):

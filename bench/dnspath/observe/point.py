@@ -117,6 +117,12 @@ class Point:
         self.flush()
         self._recorder.finish()
 
+    def abandon(self, packets: int) -> None:
+        """Packets that there was no time to read are as good as dropped."""
+        self.packets_read += packets
+        self._dropped += packets
+        self.matcher.troubles.gaps.add(self._read_until_us, now_us())
+
     def count_taken(self) -> int:
         """How many packets the kernel has put in the ring so far. Notes any that it could not."""
         before_us = now_us()

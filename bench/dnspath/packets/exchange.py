@@ -96,9 +96,9 @@ class Gaps:
         self.spans: list[tuple[int, int]] = []
 
     def add(self, start_us: int, end_us: int) -> None:
-        """Spans come in order. Past a limit the last one grows, which only makes more of the capture doubtful."""
-        if self.spans and (start_us <= self.spans[-1][1] or len(self.spans) >= self._MAX_SPANS):
-            start_us = self.spans.pop()[0]
+        """Each ends after the others. Past a limit the last one grows, which only makes more of the time doubtful."""
+        while self.spans and (start_us <= self.spans[-1][1] or len(self.spans) >= self._MAX_SPANS):
+            start_us = min(start_us, self.spans.pop()[0])
         self.spans.append((start_us, end_us))
 
     def touch(self, start_us: int, end_us: int) -> bool:
