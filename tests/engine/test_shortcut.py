@@ -3,6 +3,7 @@
 import collections
 import random
 
+import numpy as np
 import pytest
 
 from dnspath.engine.applications import Applications
@@ -30,12 +31,12 @@ MISHAPS = {
 
 def one_at_a_time(pacer, count, before_each=lambda left: None):
     """Replaces the schedule, so that the server sees each lookup's queries together however busy the machine is."""
-    left = [pacer._entries[0]] * count
+    left = [np.zeros(1, int)] * count
 
     def start_due(now_s):
         if left and not pacer.applications.in_flight:
             before_each(len(left))
-            pacer._start([left.pop()], [now_s], 1)
+            pacer._start(left.pop(), np.array([now_s]))
         return now_s + 0.002 if left else float("inf")
 
     pacer._start_due = start_due

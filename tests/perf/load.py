@@ -50,7 +50,7 @@ def reuse(rig):
     (queries := rig.folder / "queries.txt").write_text(f"{NAME} A\n{NAME} AAAA\n")
 
     def dnsperf():
-        printed = rig.peer(program("dnsperf"), "-s", rig.nameserver, "-d", queries, "-l", SECONDS, "-q", 128)
+        printed = rig.peer(program("dnsperf"), "-s", rig.nameserver, "-d", queries, "-l", SECONDS, "-q", 256)
         return float(re.search(r"Queries per second:\s+([\d.]+)", printed)[1])
 
     ours, theirs = medians(lambda: 2 * flat_out(rig, "--reuse-sockets"), dnsperf)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import _socket
 import itertools
 import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import Any
 
 from dnspath.engine.lookup import Lookup
 from dnspath.engine.loop import SocketLoop
@@ -60,7 +60,7 @@ class Application:
 
 class Applications:
     def __init__(self, loop: SocketLoop, tally: Tally, target: Target, pod: Pod, seed: int) -> None:
-        self.shortcut = Shortcut(loop, tally, self._take_over)
+        self.shortcut = Shortcut(loop, tally, self.take_over)
         self._loop, self._tally, self._target, self._pod, self._seed = loop, tally, target, pod, seed
         self._resolvers: dict[str, Resolver] = {}
         self._threads: Threads | None = None
@@ -129,16 +129,18 @@ class Applications:
 
         self._loop.start(resolver, thread, key[0], key[1], on_done, application.pod)
 
-    def _take_over(
-        self, entry: Entry, due_s: float, application: Application, steps: list[PastStep], sock: _socket.socket | None
-    ) -> None:
+    def take_over(
+        self, entry: Entry, due_s: float, application: Application, steps: list[PastStep], sock: Any
+    ) -> Lookup | None:
+        """Runs the machine for a lookup that a faster path began, or could not begin."""
         request = Request(entry, due_s, application.number)
         if not steps:
             self.start(application, request)
-            return
+            return None
         lookup = Replayed(self._loop, application.pod, lambda done: self._finish(request, done))
         self._loop.lookups.add(lookup)
         lookup.catch_up(self._resolvers[entry.profile].lookup(lookup, Thread(), entry.name, entry.types), steps, sock)
+        return lookup
 
     def is_strained(self) -> bool:
         """While true, the fast path must not be used: only `start` keeps the limits."""

@@ -39,12 +39,12 @@ def schedule(
             yield Arrivals(due_us[mine], _choose(edges, len(due_us), random)[mine])
 
 
-def choices(weights: Sequence[float], seed: int, worker: int) -> Iterator[list[int]]:
+def choices(weights: Sequence[float], seed: int, worker: int) -> Iterator[NDArray[np.int64]]:
     """The mix without a schedule, for `--rate max`."""
     random = np.random.default_rng([seed, worker])
     edges = np.cumsum(weights) / np.sum(weights)
     while True:
-        yield _choose(edges, _CHUNK, random).tolist()
+        yield _choose(edges, 4 * _CHUNK, random)
 
 
 def _choose(edges: NDArray[np.float64], count: int, random: np.random.Generator) -> NDArray[np.int64]:

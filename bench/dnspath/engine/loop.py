@@ -35,7 +35,7 @@ class SocketLoop:
         self._timers: list[tuple[float, int, Lookup]] = []
         self._timer_numbers = itertools.count()
         self._readers: dict[int, tuple[Lookup, Channel]] = {}
-        self._callbacks: dict[int, Callable[[], None]] = {}
+        self.callbacks: dict[int, Callable[[], None]] = {}
         self._idle: dict[tuple[int, str, bool], list[_socket.socket]] = defaultdict(list)
         ids = random.sample(range(65536), 65536)
         self.next_id = itertools.cycle([number.to_bytes(2) for number in ids]).__next__
@@ -63,14 +63,14 @@ class SocketLoop:
             self.expire(monotonic())
 
     def on_readable(self, descriptor: int, callback: Callable[[], None]) -> None:
-        self._callbacks[descriptor] = callback
+        self.callbacks[descriptor] = callback
         self.sockets.epoll.register(descriptor, select.EPOLLIN)
 
     def read(self, descriptor: int) -> None:
         """A descriptor may have been closed and reused since epoll named it, so readiness is only a hint."""
         if reader := self._readers.get(descriptor):
             self._deliver(*reader)
-        elif callback := self._callbacks.get(descriptor):
+        elif callback := self.callbacks.get(descriptor):
             callback()
         else:
             self._discard_idle(descriptor)

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from time import monotonic
 
-from dnspath.engine import arrivals
+import numpy as np
+from numpy.typing import NDArray
+
+from dnspath.engine import arrivals, waves
 from dnspath.engine.applications import Application, Applications, Request
 from dnspath.engine.loop import MAX_EVENTS, SWEEP_S, SocketLoop
-from dnspath.engine.mix import Entry, entries
+from dnspath.engine.mix import entries
 from dnspath.engine.sockets import Alarm
 from dnspath.engine.tally import Tally
 from dnspath.engine.target import Target
 from dnspath.scenario.model import RunSpec
 
 _STARTS_PER_TURN = 8  # replies wait while lookups start, and that wait would pass for latency
-_STARTS_WHEN_BEHIND = 32
+_STARTS_WHEN_BEHIND = 48
 _BEHIND_S = 0.002
 _LATEST_START_S = 1.0  # later than this, a lookup is skipped, so that a pause here is not followed by a flood
 _END_GRACE_S = 0.1
@@ -42,14 +45,16 @@ class Pacer:
         self._numbers = itertools.count(worker, workers)
         self._first = self._new_application()  # has the schedule until, and unless, a Locust user takes it
         self._unclaimed = [self._first]
-        self._sharing: list[Application] = []
-        self._turns = itertools.cycle([self._first])
+        self._share_among([])
+        self._waves, self._wave_turn = None, 0
+        if loop.reuse_sockets and not loop.sockets.pods:
+            self._waves = waves.Waves(loop, tally, self.applications, self._entries)
         self._start_s = self._sweep_s = 0.0
         self._drain_s = spec.load.drain_s
-        self._flat_out: Iterator[Entry] | None = None
+        self._flat_out: Iterator[NDArray[np.int64]] | None = None
         self._chunks: Iterator[arrivals.Arrivals] = iter(())
         self._due_s: list[float] = []
-        self._due_entries: list[Entry] = []
+        self._chosen: NDArray[np.int64] = np.empty(0, np.int64)
         self._position = 0
 
     def _new_application(self) -> Application:
@@ -68,14 +73,15 @@ class Pacer:
     def _share_among(self, applications: list[Application]) -> None:
         self._sharing = applications
         self._turns = itertools.cycle(applications or [self._first])
+        numbers = [application.number for application in applications or [self._first]]
+        self._users = np.resize(numbers, len(numbers) + waves.LARGEST)  # so that a wave's turns are one slice
 
     def begin(self, start_s: float) -> None:
         load, weights = self._spec.load, [entry.weight for entry in self._entries]
         self._start_s = self._sweep_s = start_s
         self.end_s = start_s + load.warmup_s + load.duration_s
         if weights and load.rate == "max":
-            chosen = itertools.chain.from_iterable(arrivals.choices(weights, self._spec.seed, self._worker))
-            self._flat_out = map(self._entries.__getitem__, chosen)
+            self._flat_out = arrivals.choices(weights, self._spec.seed, self._worker)
         elif weights:
             self._chunks = arrivals.schedule(load, weights, self._spec.seed, self._worker, self._workers)
             self._next_chunk()
@@ -96,8 +102,12 @@ class Pacer:
         polled_s = monotonic()
         events = loop.sockets.epoll.poll(0, MAX_EVENTS)
         shortcut.serve(events)
+        if self._waves:
+            self._waves.read()
         if polled_s >= self._sweep_s:
             shortcut.sweep(polled_s - SWEEP_S)
+            if self._waves:
+                self._waves.sweep(polled_s - SWEEP_S)
             loop.sweep()
             self._sweep_s = polled_s + SWEEP_S
         if loop.next_deadline_s() <= polled_s:
@@ -105,14 +115,16 @@ class Pacer:
         now_s = monotonic()
         next_due_s = self._start_due(now_s) if self._flat_out is None else self._fill_window(self._flat_out, now_s)
         if now_s >= self.end_s and next_due_s == _NEVER:
-            self.done = not self.applications.in_flight or now_s >= self.end_s + self._drain_s
+            self.done = not self.in_flight or now_s >= self.end_s + self._drain_s
+        if self._waves and self._waves.in_flight:
+            next_due_s = min(next_due_s, polled_s + waves.READ_EVERY_S)
         self._alarm.set(min(next_due_s, self._sweep_s, loop.next_deadline_s()))
 
     def _next_chunk(self) -> None:
         chunk = next((chunk for chunk in self._chunks if len(chunk.due_us)), None)
         self._position = 0
         self._due_s = (self._start_s + chunk.due_us / 1e6).tolist() if chunk else []
-        self._due_entries = [self._entries[index] for index in chunk.choice.tolist()] if chunk else []
+        self._chosen = chunk.choice if chunk else self._chosen[:0]
 
     def _start_due(self, now_s: float) -> float:
         """Returns when the next lookup is due."""
@@ -129,38 +141,67 @@ class Pacer:
         else:
             most = _STARTS_WHEN_BEHIND if now_s - due_s[first] > _BEHIND_S else _STARTS_PER_TURN
             last = bisect_right(due_s, min(now_s, self.end_s), first, min(first + most, len(due_s)))
-            self._start(self._due_entries[first:last], due_s[first:last], last - first)
+            self._start(self._chosen[first:last], np.array(due_s[first:last]))
         self._position = last
         if last == len(due_s):
             self._next_chunk()
         return self._due_s[self._position] if self._due_s else _NEVER
 
-    def _fill_window(self, chosen: Iterator[Entry], now_s: float) -> float:
+    def _fill_window(self, chunks: Iterator[NDArray[np.int64]], now_s: float) -> float:
         if now_s >= self.end_s:
             return _NEVER
         if now_s < self._start_s:
             return self._start_s
-        applications = self.applications
-        busy = len(applications.shortcut.flights) + len(self._loop.recently_active) + applications.system_calls
-        if applications.is_strained():
-            self._start([next(chosen)], [now_s], 1)  # so that what ran out is counted
-            return now_s + SWEEP_S
-        in_flight = applications.in_flight
-        room = max(0, _WINDOW - busy)
-        self._start(itertools.islice(chosen, room), itertools.repeat(now_s), room)
-        all_waiting = applications.in_flight - in_flight + busy >= _WINDOW
-        return self.end_s if all_waiting else now_s
+        strained = self.applications.is_strained()
+        if self._waves and self._waves.usable:
+            count = waves.LARGEST if self._busy() <= waves.LARGEST else 0
+        else:
+            count = max(0, _WINDOW - self._busy())
+        if strained:
+            count = 1  # so that what ran out is counted
+        if not count:
+            return self.end_s
+        if len(self._chosen) < count:
+            self._chosen = next(chunks)
+        chosen, self._chosen = self._chosen[:count], self._chosen[count:]
+        self._start(chosen, np.full(count, now_s))
+        return now_s + SWEEP_S if strained else now_s
 
-    def _start(self, chosen: Iterable[Entry], due_s: Iterable[float], count: int) -> None:
-        applications = self.applications
-        starts = zip(chosen, due_s, self._turns, itertools.repeat(()))
-        if applications.is_strained():
+    def _busy(self) -> int:
+        """Lookups in flight, but for those that are stalling."""
+        others = self.applications.system_calls + (self._waves.in_flight if self._waves else 0)
+        return len(self.applications.shortcut.flights) + len(self._loop.recently_active) + others
+
+    @property
+    def in_flight(self) -> int:
+        return self.applications.in_flight + (self._waves.in_flight if self._waves else 0)
+
+    def _start(self, chosen: NDArray[np.int64], due_s: NDArray[np.float64]) -> None:
+        applications, strained = self.applications, self.applications.is_strained()
+        if self._waves and self._waves.usable and len(chosen) >= waves.SMALLEST and not strained:
+            fit = self._waves.qualifies(chosen)
+            if fit.all():
+                if self._waves.launch(chosen, due_s, self._next_users(len(chosen))):
+                    return
+            elif fit.sum() >= waves.SMALLEST and self._waves.launch(
+                chosen[fit], due_s[fit], self._next_users(fit.sum())
+            ):
+                chosen, due_s = chosen[~fit], due_s[~fit]
+        starts = zip(map(self._entries.__getitem__, chosen.tolist()), due_s.tolist(), self._turns, itertools.repeat(()))
+        if strained:
             for entry, time_s, application, _ in starts:
                 applications.start(application, Request(entry, time_s, application.number))
         else:
-            applications.shortcut.launch(starts, count)
+            applications.shortcut.launch(starts, len(chosen))
+
+    def _next_users(self, count: int) -> NDArray[np.int64]:
+        first = self._wave_turn % (len(self._users) - waves.LARGEST)
+        self._wave_turn = first + count
+        return self._users[first : first + count]
 
     def shut(self) -> None:
         self.done = True
+        if self._waves:
+            self._waves.sweep(_NEVER)
         self.applications.shut()
         self._alarm.close()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import _socket
 from collections import deque
 from collections.abc import Sequence
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dnspath.engine.channel import Channel
 from dnspath.engine.lookup import Lookup
@@ -25,8 +24,9 @@ class PastStep(NamedTuple):
 class Replayed(Lookup):
     """Its machine runs as ever, but what the fast path has already done is only noted, not done again."""
 
-    def catch_up(self, lookup: machine.Lookup, steps: list[PastStep], sock: _socket.socket | None) -> None:
-        """`sock` is the last step's, if that is still open."""
+    def catch_up(self, lookup: machine.Lookup, steps: list[PastStep], sock: Any) -> None:
+        """`sock` is the last step's if that is still open, or a share of one."""
+        self.troubled = sock is not None and sock.fileno() < 0  # a share must not be kept for reuse
         self._steps, self._sock = steps, sock
         self._ids = deque(int.from_bytes(query_id) for step in steps for query_id in step.ids)
         self._done = deque(
@@ -62,3 +62,5 @@ class Replayed(Lookup):
         for message in messages:
             if sent_s := self._done.popleft():
                 self.sent.append(Sent(sent_s, channel, False, server, message, again))
+            elif not any(isinstance(event, int) for _, event in self._steps[-1].events):
+                super().send(channel, server, message, again=again)  # it never left, and no error says why

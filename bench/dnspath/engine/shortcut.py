@@ -27,7 +27,7 @@ Events = tuple[tuple[float, bytes | int | None], ...]  # each a time, and a repl
 Past = tuple[tuple[Step, Ids, float, Events], ...]  # the steps so far: with their ids, when sent, and what came
 Start = tuple["Entry | Edge", float, "Application", Past]  # what has the step to take, and when the lookup was due
 Flight = tuple[Step, _socket.socket, Ids, float, float, "Application", Past, Events]
-HandOver = Callable[["Entry", float, "Application", list[PastStep], _socket.socket | None], None]
+HandOver = Callable[["Entry", float, "Application", list[PastStep], _socket.socket | None], object]
 
 
 class Shortcut:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dnspath.engine.trace import Sent, describe
 from dnspath.results.batch import ROW, Batch, Kind
@@ -29,6 +30,7 @@ class Tally:
         self._start_s, self._start_us = 0.0, 0
         self._warmup_us = round(warmup_s * 1e6)
         self._batched = 0
+        self._blocks: list[NDArray[np.float64]] = []
         self._lasting_kinds: list[Kind] = []
         self._passing_kinds: dict[Kind, int] = {}  # numbered -1, -2...; forgotten with each batch
         self._slowest_s: list[float] = []
@@ -55,6 +57,9 @@ class Tally:
         number = self._passing_kinds.setdefault(kind, -1 - len(self._passing_kinds))
         self.rows.extend((due_s, start_s, end_s, user, number))
 
+    def add_block(self, rows: NDArray[np.float64]) -> None:
+        self._blocks.append(rows)
+
     def _trace(self, sent: Sequence[Sent]) -> None:
         self._traces += 1
         identity = {"worker": self._worker, "lookup": self._batched + len(self.rows) // FIELDS}
@@ -68,8 +73,9 @@ class Tally:
 
     def take(self) -> tuple[Batch, list[dict[str, Any]]]:
         """The lookups since the last call, and rows for the `queries` table."""
-        values = np.array(self.rows, np.float64).reshape(-1, FIELDS)
+        values = np.concatenate([np.array(self.rows, np.float64).reshape(-1, FIELDS), *self._blocks])
         self.rows.clear()
+        self._blocks.clear()
         due_us, start_us, end_us = np.rint((values[:, :3] - self._start_s) * 1e6).astype(np.int64).T
         used, kind_of_row = np.unique(values[:, 4].astype(np.int32), return_inverse=True)
         passing = list(self._passing_kinds)

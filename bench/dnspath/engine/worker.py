@@ -100,7 +100,7 @@ class Load:
             "index": self.index,
             "batch": batch.to_bytes(),
             "queries": queries,
-            "in_flight": self.pacer.applications.in_flight,
+            "in_flight": self.pacer.in_flight,
             "facts": facts,
             "problems": self._problems(),
             "stopped_early": self.pacer.stopped_early,
