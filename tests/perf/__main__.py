@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.perf import large_results, load
+from tests.perf import large_capture, large_results, load
 from tests.perf.rig import Missing, rig
 
 
@@ -36,6 +36,7 @@ ROWS = REQUIRED | {
     "latency": load.latency,
     "capture": load.capture,
     "memory": load.memory,
+    "pcap": large_capture.pcap,
     "results": results,
     "start": start,
 }

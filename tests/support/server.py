@@ -7,6 +7,7 @@ import threading
 import time
 from typing import NamedTuple
 
+import dns.exception
 import dns.flags
 import dns.message
 import dns.rcode
@@ -80,7 +81,10 @@ class Server:
             sock.close()
 
     def _replies(self, data, transport, client):
-        message = dns.message.from_wire(data)
+        try:
+            message = dns.message.from_wire(data)
+        except dns.exception.DNSException:
+            return []
         question = message.question[0]
         name, kind = question.name.to_text(omit_final_dot=True), dns.rdatatype.to_text(question.rdtype)
         self.queries.append(query := Query(time.time(), transport, client[:2], name, kind, message))

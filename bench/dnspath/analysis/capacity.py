@@ -61,7 +61,7 @@ def _losses(summary: Mapping[str, Any], limits: Limits) -> list[str]:
     return [
         f"{format_share(count / total)} of {what}"
         for what, count, total, limit in shares
-        if count and limit is not None and count > limit * total
+        if count and total and limit is not None and count > limit * total
     ]
 
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -12,6 +13,7 @@ from dnspath.errors import InputError
 if TYPE_CHECKING:
     from dnspath.analysis.capacity import Limits, Search
     from dnspath.cli.series import Series
+    from dnspath.scenario.model import Variant
 
 app = new_app()
 _LAB_HIGHEST_RATE = "200000"
@@ -76,6 +78,7 @@ def capacity(
         raise InputError(f"{scenario} has a sweep or a ramp, and the search sets the rate itself; remove it")
     if in_lab and not scenario:
         loaded = loaded.model_copy(update={"lab": type(loaded.lab)(), "variants": loaded.variants[:1]})
+    paths: Sequence[Variant | str]
     paths = choose_variants(loaded, variant or ()) if in_lab else [parse_flag("--label", check_label, label)]
     fastest = [loaded.run_spec(path, cells[0] | {"rate": highest}, 1) for path in paths]
     if in_lab:

@@ -52,7 +52,9 @@ class Datagrams:
         self._messages = (_Message * MOST)()
         for message, vectors in zip(self._messages, self._vectors, strict=True):
             message.header.vector, message.header.vector_length = vectors.ctypes.data, 1 + receiving
-        self.lengths = np.frombuffer(self._messages, np.uint32).reshape(MOST, -1)[:, _Message.length.offset // 4]
+        self.lengths = np.frombuffer(memoryview(self._messages), np.uint32).reshape(MOST, -1)[
+            :, _Message.length.offset // 4
+        ]
 
     def send(self, descriptor: int, lengths: NDArray[Any]) -> int:
         """How many left, from the first on."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -33,10 +34,10 @@ def projection(spec: RunSpec, target: Target, fill: tuple[int, int] | None = Non
     for entry in mix:
         resolver = resolvers[entry.profile]
         steps = entry.weight * len(resolver.candidates(entry.name.replace(UNIQUE, "u")))
-        servers = len(resolver.nameservers) if entry.profile.startswith("musl") else 1
-        own_sockets = entry.profile == "go" or "single-request-reopen" in resolver.config.flags
-        queries += steps * servers * len(entry.types)
-        flows += steps * servers * (len(entry.types) if own_sockets else 1)
+        pair_queries, pair_flows = resolver.step_cost()
+        one_type = len(entry.types) == 1
+        queries += steps * (math.ceil(pair_queries / 2) if one_type else pair_queries)
+        flows += steps * (min(pair_flows, math.ceil(pair_queries / 2)) if one_type else pair_flows)
     weight = sum(entry.weight for entry in mix)
     queries, flows = queries / weight, flows / weight
     reuse = "few conntrack entries, since sockets are reused" if load.reuse_sockets else ""

@@ -83,11 +83,8 @@ def find_target(spec: RunSpec, resolv_conf: str | None, nameservers: Sequence[st
     listed = "".join(f"nameserver {server}\n" for server in nameservers)
     if resolv_conf is None:
         text = kubelet.compose(spec.pod, listed, nameservers).text if _is_described_pod(spec) else listed
-    elif nameservers:
-        kept = [line for line in resolv_conf.splitlines(keepends=True) if line.split()[:1] != ["nameserver"]]
-        text = listed + "".join(kept)
     else:
-        text = resolv_conf
+        text = kubelet.with_nameservers(resolv_conf, nameservers)
     of_this_host = resolv_conf is not None and spec.lab is None
     target = Target(
         kubelet.with_overrides(text, spec.pod),
