@@ -63,6 +63,9 @@ def test_drops_at_each_hop_in_each_direction_are_all_placed(tmp_path, variant, s
     assert run.places == expected
     assert run.capture["unanswered"] == sum(expected.values())
     assert run.capture["queries"] == run.queries
+    if settings.get("profile") == "go":
+        assert run.manifest["captures"]["pods"]["retransmits"] == 0
+        assert run.manifest["captures"]["pods"]["inferred_retransmits"] > 0
     tied = run.losses.merge(run.rows, on=["worker", "lookup"])
     assert len(tied) == len(run.losses)
     # musl's own resend comes before its timeout, but it too has waited.

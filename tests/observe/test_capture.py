@@ -15,6 +15,7 @@ from scapy.layers.dns import DNS
 from scapy.utils import rdpcap
 
 from dnspath import linux
+from dnspath.analysis.attribution import attribute
 from dnspath.packets.survey import survey
 from dnspath.results.recorder import LOAD_WRITER, Recorder, now_us
 from dnspath.results.stored import StoredRun
@@ -88,6 +89,20 @@ def test_only_the_loads_own_traffic_is_kept(tmp_path, choice):
     assert counts(run_dir) == (6, 4, 2, 0)
     assert b"private" not in (run_dir / "capture/client.pcap").read_bytes()
     assert b"webs" not in (run_dir / "capture/client.pcap").read_bytes()
+
+
+def test_silence_and_a_reply_from_the_wrong_address_are_told_apart(tmp_path):
+    def behave(query):
+        if query.name == "elsewhere":
+            other.udp.sendto(reply(query), query.client)
+
+    run_dir = new_run(tmp_path)
+    with Server(print, "127.0.0.12") as other, Server(behave) as server, capturing(run_dir, only_ttl=MARK):
+        for name in ("elsewhere", "never"):
+            ask(server.address, name, replies=0, ttl=MARK)
+        wait_until(lambda: len(server.queries) == 2)
+    causes = [(row["qname"], row["cause"]) for row in attribute(StoredRun(run_dir)).to_pylist()]
+    assert causes == [("elsewhere", "wrong_source"), ("never", "never_answered")]
 
 
 def test_a_second_reply_is_the_loads_too(tmp_path):

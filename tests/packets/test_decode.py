@@ -2,7 +2,7 @@ import itertools
 import struct
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scapy.layers.inet import IP, TCP, UDP, IPOption_NOP, fragment
 from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, fragment6
@@ -13,6 +13,7 @@ from dnspath.packets.files import CaptureFile
 from dnspath.packets.matching import Matcher
 from dnspath.packets.sieve import Sieve
 from dnspath.packets.streams import SYN, Streams
+from dnspath.packets.survey import survey
 from dnspath.packets.text import question_text
 from tests.packets.wire import (
     COOKED,
@@ -143,6 +144,28 @@ def test_the_copies_show_where_on_the_host_it_was_lost(tmp_path, stops, cause, l
     found = surveyed(tmp_path, timed, COOKED_V2)
     assert nonzero(found) == ONE_OF_TWO_LOST
     assert [(loss["cause"], loss["last_seen"], loss["client"]) for loss in found["losses"]] == [(cause, last_seen, POD)]
+
+
+PAIR = [through_a_node(ask, 0, COOKED_V2) for ask in (Ask(id=1), Ask(qtype="AAAA", id=2))]
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.tuples(st.sampled_from([2, 4, 6, 6]), st.sampled_from([3, 6])), min_size=1, max_size=8),
+    st.integers(1, 1500),
+)
+def test_copies_count_once_wherever_the_batches_end(tmp_path, lookups, batch_bytes):
+    timed = []
+    for number, steps in enumerate(lookups):
+        for sightings, stops in zip(PAIR, steps, strict=True):
+            timed += [
+                (time_s + number / 7000, frame.replace(b"web", b"%03d" % number)) for time_s, frame in sightings[:stops]
+            ]
+    (tmp_path / "any.pcap").write_bytes(pcap_bytes(sorted(timed, key=lambda item: item[0]), COOKED_V2))
+    found = survey(tmp_path / "any.pcap", batch_bytes=batch_bytes)
+    answered = sum(steps.count(6) for steps in lookups)
+    assert (found["queries"], found["responses"], found["retransmits"]) == (2 * len(lookups), answered, 0)
+    assert found["unanswered"] == 2 * len(lookups) - answered
 
 
 def test_tcp_through_nat_on_several_interfaces(tmp_path):

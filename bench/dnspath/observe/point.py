@@ -154,7 +154,11 @@ class Point:
 
     def _row(self, loss: Loss) -> dict[str, Any]:
         warmup = not self.matcher.is_counted(loss.query)
-        return {**loss_row(loss, self._sieve.decoder.copies), "point": self.plan.point, "warmup": warmup}
+        row, point = loss_row(loss, self._sieve.decoder.copies), self.plan.point
+        if row["last_seen"]:  # one of this point's interfaces, and the direction
+            row["last_seen"] = f"{point}:{row['last_seen'].rpartition(' ')[0]}"
+            row["missing_at"] = point if row["cause"] in ("lost_out", "lost_back") else None
+        return {**row, "point": point, "warmup": warmup}
 
     def _write_open_rows(self) -> None:
         """A loss is final only when no reply can come. Until then it is in a file that is written afresh each time."""

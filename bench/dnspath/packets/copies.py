@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dnspath.packets.text import address_text
 
 COPY_WITHIN_US = 100_000
-_UNNAMED_COPY_WITHIN_US = 1_000
+UNNAMED_COPY_WITHIN_US = 1_000
 _TRANSLATION_KEPT_US = 30_000_000
 _MAX_REMEMBERED = 50_000
 _MAX_TRAIL = 16
@@ -108,8 +108,9 @@ class Copies:
         place, server, is_reply = trail[-1]
         address = address_text(server)
         if is_reply:
-            detail = f"{address} replied, but this host did not translate the reply back and pass it on"
-            return Verdict("lost_back", detail, str(place), trail[0].place.link)
+            return Verdict(
+                "lost_back", f"the reply from {address} came into this host and was not passed on", str(place)
+            )
         if place.enters_a_pod:
             return Verdict("never_answered", f"it was handed to the pod at {address}, which sent no reply", str(place))
         if place.direction == "out":
@@ -117,7 +118,7 @@ class Copies:
                 "unknown", f"it left for {address}; capture there too to see which way was lossy", str(place)
             )
         if place.direction == "in" and server in self._passed_on:
-            return Verdict("lost_out", f"it came in and never left for {address}, as others did", str(place))
+            return Verdict("lost_out", f"it came into this host and was not passed on to {address}", str(place))
         if place.direction == "in" and server in self._answered_here:
             return Verdict("never_answered", f"it reached {address} on this host, {SILENT_HOST}", str(place))
         return None
@@ -128,7 +129,7 @@ class Copies:
             return False
         for step in trail:
             if step.place == place:
-                return place.interface is None and gap_us <= _UNNAMED_COPY_WITHIN_US
+                return place.interface is None and gap_us <= UNNAMED_COPY_WITHIN_US
         return True
 
     def _prune(self, now_us: int) -> None:

@@ -85,6 +85,7 @@ class Loss(NamedTuple):
     query: Query
     send: Send
     verdict: Verdict | None
+    resent: bool
 
 
 class Gaps:

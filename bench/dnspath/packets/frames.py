@@ -50,6 +50,16 @@ def among(column: Column, values: Sequence[int] | frozenset[int]) -> Column:
     return found
 
 
+class Groups:
+    """Rows with equal keys. `of` gives each row's group, and `first` each group's first row."""
+
+    def __init__(self, keys: Column) -> None:
+        self.keys, self.first, self.of = np.unique(keys, return_index=True, return_inverse=True)
+
+    def count(self, rows: Column) -> Column:
+        return np.bincount(self.of[rows], minlength=len(self.keys))
+
+
 @dataclass(frozen=True)
 class Frames:
     data: bytes

@@ -13,7 +13,7 @@ _NO_REPLY = Verdict("unknown", "no reply was seen; one capture cannot tell wheth
 
 
 def loss_row(loss: Loss, copies: Copies) -> dict[str, Any]:
-    query, send, verdict = loss
+    query, send, verdict, _ = loss
     client, port, transport = split_endpoint(query.client)
     qname, qtype = question_text(query.question)
     return {

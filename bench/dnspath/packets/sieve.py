@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from dnspath.packets.copies import COPY_WITHIN_US
+from dnspath.packets.batch_copies import BatchCopies
 from dnspath.packets.decode import DNS_PORT, Decoder
 from dnspath.packets.exchange import Kin
-from dnspath.packets.frames import Column, Frames, mix
+from dnspath.packets.frames import Column, Frames, Groups, mix
 from dnspath.packets.history import A, History
 from dnspath.packets.matching import PROMPT_US, Matcher
 from dnspath.packets.messages import Messages, read_messages
@@ -20,16 +20,6 @@ from dnspath.packets.text import question_of
 from dnspath.packets.troubles import HORIZON_US, MAX_OPEN
 
 _SAMPLED_SERVERS = 64
-
-
-class _Groups:
-    """Rows with equal keys. `of` gives each row's group, and `first` each group's first row."""
-
-    def __init__(self, keys: Column) -> None:
-        self.keys, self.first, self.of = np.unique(keys, return_index=True, return_inverse=True)
-
-    def count(self, rows: Column) -> Column:
-        return np.bincount(self.of[rows], minlength=len(self.keys))
 
 
 class _Recent:
@@ -59,7 +49,7 @@ class Sieve:
         self._matcher, self._ports = matcher, frozenset(ports)
         self._history = History()
         self._passed_on = _Recent()  # the matcher must see all of an exchange once it has seen any
-        self._tail: tuple[Column, ...] = (np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64))
+        self._copies = BatchCopies()
 
     def feed(self, frames: Frames) -> Column:
         """Returns which of the frames have to do with the DNS that is being counted."""
@@ -68,7 +58,7 @@ class Sieve:
         if self._matcher.wants:
             messages = messages.select(_wanted(frames.data, messages, self._matcher.wants))
         matters[messages.frame] = True
-        kin, hard, sent = self._sift(frames.data, messages) if len(messages) else ({}, messages.frame, messages)
+        kin, hard, sent = self._sift(frames, messages) if len(messages) else ({}, messages.frame, messages)
         self._pass_on(frames, messages.select(hard), kin, unusual, matters)
         if len(frames):
             self._matcher.tick(int(frames.time_us[-1]))
@@ -76,13 +66,13 @@ class Sieve:
             self._matcher.infer_retries(sent.time_us, _askers(sent), sent.endpoint)
         return matters
 
-    def _sift(self, data: bytes, messages: Messages) -> tuple[dict[int, Kin], Column, Messages]:
+    def _sift(self, frames: Frames, messages: Messages) -> tuple[dict[int, Kin], Column, Messages]:
         """Returns the kin of the queries to pass on, by frame; the rows to pass on; and all the queries."""
         m = messages
         ask, flow = _asks(m.name, m.id, m.qtype), mix(m.endpoint, m.server)
-        is_copy, is_echo = self._find_copies(m, ask)
+        is_copy, is_echo, is_counted = self._copies.find(m, ask, frames.places)
         apart = np.where(m.place > 0, np.uint64(0), flow)  # NAT changes the flow between copies
-        groups = _Groups(ask ^ apart)
+        groups = Groups(ask ^ apart)
         is_query = ~m.is_reply & ~is_copy
         known = self._passed_on.holds(groups.keys)
         healthy = _healthy(m, groups, ask ^ flow, is_copy) & (groups.count(is_echo) == 0)
@@ -93,40 +83,21 @@ class Sieve:
 
         rows = np.flatnonzero(is_query)
         queries, group_of, kin = m.select(rows), groups.of[rows], {}
-        may_recur = [groups.keys[~healthy]]
+        may_recur = [groups.keys[~healthy & (groups.count(~is_counted) > 0)]]
         if len(rows):
             kinship = self._history.add(queries, ~healthy[group_of])
             easy[group_of[kinship.follows_open | (kinship.repeats > 0)]] = False
             hard = ~easy[group_of]
             columns = (_askers(queries), queries.endpoint, kinship.partner_id, kinship.fanned_out, kinship.repeats)
             kin = dict(zip(queries.frame[hard].tolist(), map(Kin, *(c[hard].tolist() for c in columns)), strict=True))
-            self._count(data, queries, ~hard)
+            self._count(frames.data, queries, ~hard)
             # glibc sends the answered half of a pair again too.
             led = ~healthy[group_of] & (kinship.partner_id >= 0)
             may_recur.append(_asks(queries.name[led], kinship.partner_id[led], A) ^ apart[rows[led]])
             may_recur.append(groups.keys[group_of[kinship.follows_open]])
         self._passed_on.add(np.concatenate(may_recur), int(m.time_us[-1]))
-        # A copy that trails its original into this batch matters only to an exchange that is still open.
-        return kin, ~easy[groups.of] & (known[groups.of] | ~is_echo), queries
-
-    def _find_copies(self, m: Messages, ask: Column) -> tuple[Column, Column]:
-        """Which rows are a packet seen again on another interface, and which of those began in an earlier batch."""
-        if not m.place.any():
-            return np.zeros(len(m), bool), np.zeros(len(m), bool)
-        held = len(self._tail[0])
-        new = mix(ask, m.ident << 1 | m.is_reply), m.time_us, m.place
-        fingerprint, time_us, place = map(np.concatenate, zip(self._tail, new, strict=True))
-        groups = _Groups(fingerprint)
-        first = groups.first[groups.of]
-        # A packet starts where the first with its fingerprint did; so does its retransmit, which may look the same.
-        starts = (place == place[first]) | (place == 0) | (place[first] == 0)
-        order = np.argsort(groups.of, kind="stable")
-        origin = np.empty_like(first)
-        origin[order] = order[np.maximum.accumulate(np.where(starts[order], np.arange(len(order)), 0))]
-        is_copy = ~starts & (np.abs(time_us - time_us[origin]) <= COPY_WITHIN_US)
-        kept = np.flatnonzero(~is_copy & (np.abs(time_us[-1] - time_us) <= COPY_WITHIN_US))[-len(m) - 1000 :]
-        self._tail = fingerprint[kept], time_us[kept], place[kept]
-        return is_copy[held:], (is_copy & (origin < held))[held:]
+        self._copies.remember(easy[groups.of])
+        return kin, ~easy[groups.of] & ~is_counted, queries
 
     def _count(self, data: bytes, queries: Messages, answered: Column) -> None:
         matcher = self._matcher
@@ -160,7 +131,7 @@ class Sieve:
         matters[rows] = results
 
 
-def _healthy(m: Messages, groups: _Groups, exchange: Column, is_copy: Column) -> Column:
+def _healthy(m: Messages, groups: Groups, exchange: Column, is_copy: Column) -> Column:
     """For each group, whether every query in it had one prompt and final reply."""
     is_query = ~m.is_reply & ~is_copy
     unanswered = is_query.copy()
@@ -182,7 +153,7 @@ def _askers(queries: Messages) -> Column:
 def _wanted(data: bytes, messages: Messages, wants: Callable[[bytes, bytes], bool]) -> Column:
     """Every reply, and the queries that `wants` accepts."""
     rows = np.flatnonzero(~messages.is_reply)
-    kinds = _Groups(mix(messages.server[rows], messages.name[rows]))
+    kinds = Groups(mix(messages.server[rows], messages.name[rows]))
     verdicts = [
         wants(messages.server_bytes(data, row), question_of(data[messages.start[row] : messages.end[row]]))
         for row in rows[kinds.first].tolist()

@@ -86,7 +86,7 @@ class _Survey:
     def _report(self, loss: Loss) -> None:
         row = loss_row(loss, self._decoder.copies)
         near_end = self._end_us is not None and self._end_us - loss.send.sent_us < self._matcher.troubles.timeout_us
-        row["possibly_answered_later"] = near_end and loss.verdict is None
+        row["possibly_answered_later"] = near_end and not (loss.verdict or loss.resent)
         if row["possibly_answered_later"]:
             self._possibly_later += 1
             if row["cause"] == "never_answered":

@@ -150,4 +150,4 @@ class Troubles:
             if send.reply_us is not None:
                 waited = format_ms((send.reply_us - send.sent_us) / 1000)
                 verdict = Verdict("late", f"the reply came after {waited}, when the client had given up")
-            yield Loss(exchange.query, send, verdict)
+            yield Loss(exchange.query, send, verdict, resent=send is not exchange.sends[-1])
