@@ -46,7 +46,7 @@ def observe(
         run_dir,
         duration_s=duration_s,
         interface=interface,
-        on_ready=lambda: say(f"Watching DNS on {interface} for {duration_s:g} s, sending nothing. Ctrl-C ends it."),
+        on_ready=lambda: progress.begin(f"on {interface} for {duration_s:g} s"),
         on_tick=progress.show,
     )
 
@@ -60,6 +60,14 @@ class _Progress:
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir, self._ticks = run_dir, 0
+
+    def begin(self, scope: str) -> None:
+        from dnspath.results.stored import StoredRun
+
+        if why := StoredRun(self._run_dir).manifest.get("not_measured", {}).get("capture"):
+            say(f"Watching only the counters, since {why}.")
+        else:
+            say(f"Watching DNS {scope}, sending nothing. Ctrl-C ends it.")
 
     def show(self) -> None:
         from dnspath.results.stored import StoredRun

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import select
@@ -144,7 +145,7 @@ class Observers:
             )
         self._children.append(_Child(name, process, log))
         assert process.stdin
-        with process.stdin as orders:
+        with contextlib.suppress(BrokenPipeError), process.stdin as orders:  # `stop` reports a child that died
             orders.write(json.dumps(plans).encode())
 
     def _report_death(self, child: _Child) -> None:
