@@ -228,3 +228,13 @@ def test_no_copy_of_an_unwanted_packet_matters(tmp_path, batch_bytes, by_server)
     assert [matters for frames in batches for matters in sieve.feed(frames)] == [False] * 6 + [True] * 6
     matcher.finish()
     assert nonzero(matcher.counts.totals()) == {"queries": 1, "responses": 1}
+
+
+def test_a_second_reply_counts_once_however_many_interfaces_it_crosses(tmp_path):
+    again = [(1 + interface / 1e4, cooked(ASK.reply(9), interface, OUT)) for interface in (4, 5)]
+    matcher = Matcher(print, selective=True)
+    sieve = Sieve(matcher)
+    for timed in ([(time_s, cooked(packet, 5, IN)) for time_s, packet in ASK.exchange(0)], again):
+        (tmp_path / "any.pcap").write_bytes(pcap_bytes(timed, COOKED_V2))
+        sieve.feed(*CaptureFile(tmp_path / "any.pcap"))
+    assert nonzero(matcher.counts.totals()) == {"queries": 1, "responses": 2, "unmatched_responses": 1}

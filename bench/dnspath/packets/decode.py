@@ -58,6 +58,7 @@ class Decoder:
         self.streams = Streams()
         self.copies = Copies()
         self.ident = 0  # the latest packet's IPv4 id or IPv6 flow label, which NAT leaves alone
+        self.was_copy = False  # whether the latest datagram had been seen on another interface
         self.unreadable = 0  # packets on a DNS port that were cut too short to read
 
     def feed(self, now_us: int, packet: bytes, place: Place | None = None) -> bool:
@@ -113,11 +114,12 @@ class Decoder:
         self, now_us: int, client: bytes, server: bytes, message: bytes, place: Place | None, kin: Kin | None = None
     ) -> bool:
         """Takes one DNS message that came by UDP, in the packet that `ident` is of."""
-        is_reply, trail = message[2] >= 0x80, None
+        is_reply, trail, self.was_copy = message[2] >= 0x80, None, False
         if place:
             flow = client + server + message[:2]
             trail, is_first = self.copies.see((self.ident, message[:48]), flow, server, is_reply, place, now_us)
             if not is_first:
+                self.was_copy = True
                 return trail.matters
         if is_reply:
             matters = self._sink.reply(now_us, client, server, message)

@@ -120,12 +120,10 @@ class Sieve:
                 results.append(decoder.feed(time_us, data[first:last], places[place]))
                 continue
             client_at, port_at, server_at, size, start, end, decoder.ident, endpoint, query_id = ordinary[row]
-            client, server = (
-                data[client_at : client_at + size] + data[port_at : port_at + 2],
-                data[server_at : server_at + size],
-            )
+            client = data[client_at : client_at + size] + data[port_at : port_at + 2]
+            server = data[server_at : server_at + size]
             result = decoder.datagram(time_us, client, server, data[start:end], places[place], kin.get(row))
-            if not result and self._history.was_asked(endpoint, query_id):
+            if not (result or decoder.was_copy) and self._history.was_asked(endpoint, query_id):
                 result = self._matcher.unmatched_reply(time_us)  # a second reply to a query counted in bulk
             results.append(result)
         matters[rows] = results
