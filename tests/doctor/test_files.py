@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from dnspath.doctor import patient
 from dnspath.errors import InputError
 
 SEARCH = "search shop.svc.cluster.local svc.cluster.local cluster.local"
@@ -45,6 +46,13 @@ def test_systemds_stub_on_the_node(doctor):
         ),
         ({"resolv_conf": "nameserver 127.0.0.53\n"}, {"loopback-nameserver": "error"}),
         ({"node_resolv_conf": "nameserver 10.96.0.10\nnameserver 10.0.0.2\n"}, {"forwarding-loop": "error"}),
+        ({"resolv_conf": "nameserver 127.0.0.1\n"}, {"loopback-nameserver": "warning"}),
+        (
+            {"resolv_conf": "nameserver 169.254.20.10\n" + POD, "node_resolv_conf": "nameserver 10.96.0.10\n"},
+            {"forwarding-loop": "error"},
+        ),
+        ({"resolv_conf": POD + "nameserver 10.0.0.2\n", "node_resolv_conf": NODE}, {}),
+        ({"resolv_conf": "nameserver 10.96.0.10\n", "node_resolv_conf": NODE}, {}),
         ({"node_resolv_conf": NODE, "dns_resolv_conf": POD}, {"forwarding-loop": "error"}),
         ({"corefile": corefile("dns://10.96.0.10:53")}, {"forwarding-loop": "error"}),
         ({"corefile": corefile("[::1]:53")}, {"forwarding-loop": "error"}),
@@ -99,6 +107,55 @@ def test_a_file_breaks_only_the_resolvers_that_misread_it(doctor, text, code, pr
 
 def test_the_nodes_search_list_can_be_what_musl_drops(doctor):
     assert doctor(node_resolv_conf=f"{NODE}search {LONG_DOMAINS}\n").troubles == {"musl-long-line": "error"}
+
+
+def test_a_node_that_points_at_the_usual_cluster_address_needs_no_other_file(doctor):
+    node = "nameserver 10.96.0.10\n"
+    seen = doctor(node_resolv_conf=node)
+    assert seen.troubles == {"forwarding-loop": "error"}
+    assert "give --cluster-dns" in seen.findings["forwarding-loop"]["cause"]
+    assert doctor("--cluster-dns", "10.43.0.10", node_resolv_conf=node).troubles == {}
+    assert doctor(resolv_conf=POD.replace("10.96.", "10.43."), node_resolv_conf=node).troubles == {}
+
+
+def test_a_companys_domain_with_svc_in_it_is_not_a_clusters(doctor):
+    node = "nameserver 10.0.0.2\nsearch prod.svc.corp.example corp.example\n"
+    assert doctor("--dns-policy", "Default", resolv_conf=node, node_resolv_conf=node).troubles == {}
+
+
+def test_a_pods_own_nameserver_is_not_taken_for_the_clusters(doctor):
+    manifest = "spec: {containers: [], dnsConfig: {nameservers: [10.0.0.2]}}"
+    assert doctor(pod=manifest, node_resolv_conf=NODE).troubles == {}
+
+
+def test_systemds_search_root_is_healthy_on_the_node_itself(doctor, tmp_path, monkeypatch):
+    text = "nameserver 10.0.0.2\nsearch .\n"
+    (tmp_path / "own").write_text(text)
+    monkeypatch.setattr(patient, "HOST_RESOLV_CONF", tmp_path / "own")
+    assert doctor().troubles == {}
+    assert doctor(resolv_conf=text).troubles == {"search-root": "error"}
+    monkeypatch.setattr(patient, "_SYSTEMD_FOLDER", tmp_path.resolve())
+    assert doctor(resolv_conf=text).troubles == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "troubles"),
+    [
+        (["--dns-policy", "Default"], "nameserver 10.0.0.9\n", {"stale-upstream": "warning"}),
+        (["--dns-policy", "Default"], NODE, {}),
+        (["--namespace", "shop"], NODE, {"host-network": "warning"}),
+        (["--host-network"], NODE, {"host-network": "error"}),
+        (["--host-network"], POD, {}),
+    ],
+)
+def test_a_pod_that_is_described_is_still_judged_by_its_file(doctor, flags, text, troubles):
+    assert doctor(*flags, resolv_conf=text, node_resolv_conf=NODE).troubles == troubles
+
+
+def test_a_node_local_cache_cannot_fill_the_table(doctor):
+    flags = ("--rate", "5000", "--conntrack-max", "131072")
+    assert doctor(*flags, resolv_conf=POD).troubles == {"conntrack-headroom": "error"}
+    assert doctor(*flags, resolv_conf=POD.replace("10.96.0.10", "169.254.20.10")).troubles == {}
 
 
 def test_host_network(doctor):

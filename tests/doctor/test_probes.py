@@ -79,6 +79,14 @@ def test_search_domains(doctor, behave, code, for_glibc):
     assert "search domain corp.example" in seen.findings[code]["cause"]
 
 
+@pytest.mark.parametrize(("search", "severity"), [("lan corp.example", "warning"), ("corp.example lan", "error")])
+def test_with_ndots_1_a_search_domain_breaks_only_the_later_ones(doctor, search, severity):
+    with Server(lambda query: (reply if query.name.endswith(".corp.example") else healthy)(query), ONE):
+        seen = doctor("--probe", resolv_conf=f"nameserver {ONE}\nsearch {search}\n")
+    assert seen.troubles == {"nodata-search-domain": severity}
+    assert "external names" not in seen.findings["nodata-search-domain"]["cause"]
+
+
 def test_an_address_that_the_file_does_not_name_is_never_probed(doctor):
     with Server(healthy, "127.0.0.1") as fallback:
         assert doctor("--probe", resolv_conf="search a\n").report["probes"] == []

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from dnspath.doctor.finding import Finding, Severity, error_if, listed
 from dnspath.doctor.patient import Patient, is_loopback
 from dnspath.resolver import kubelet
 from dnspath.resolver.config import Remark, parse_address
 from dnspath.resolver.review import quote
+from dnspath.scenario.pod import Pod
 
 _SYSTEMD_STUBS = ("127.0.0.53", "127.0.0.54")
 _SYSTEMD_FIX = (
@@ -33,6 +34,8 @@ def _misreadings(patient: Patient) -> Iterator[Finding]:
     merged: dict[object, Finding] = {}
     for profile, resolver in patient.resolvers.items():
         for remark in resolver.config.remarks:
+            if remark.code == "search-root" and not patient.is_pod:
+                continue  # systemd writes it on healthy nodes, and kubelet drops it
             key = (remark.code, remark.line, remark.breaks, _PROFILE_NAME.sub("", remark.cause))
             finding = merged.get(key) or _from_remark(remark, patient.source)
             merged[key] = dataclasses.replace(finding, profiles=tuple(dict.fromkeys((*finding.profiles, profile))))
@@ -52,10 +55,12 @@ def _search_length(patient: Patient) -> Iterator[Finding]:
     yield Finding("too-many-search-domains", Severity.WARNING, cause, fix, patient.source)
 
 
-def _pod_file(patient: Patient) -> Iterator[Finding]:
-    host_network = bool(patient.pod and patient.pod.host_network)
-    stubs = [server for server in patient.nameservers if server in _SYSTEMD_STUBS]
-    if stubs and not host_network and not (patient.node and stubs[0] in patient.node.addresses):
+def _pod_loopback(patient: Patient, answering: Collection[str]) -> Iterator[Finding]:
+    on_node = patient.node.addresses if patient.node else []
+    loopback = [server for server in patient.nameservers if is_loopback(server) and server not in on_node]
+    if not loopback or (patient.pod and patient.pod.host_network):
+        return
+    if stubs := [server for server in loopback if server in _SYSTEMD_STUBS]:
         whose = (
             "no pod can reach"
             if patient.is_pod
@@ -63,17 +68,32 @@ def _pod_file(patient: Patient) -> Iterator[Finding]:
         )
         cause = f"{stubs[0]} is systemd-resolved's stub on the node's loopback, which {whose}"
         yield Finding("loopback-nameserver", error_if(patient.is_pod), cause, _SYSTEMD_FIX, patient.source)
-    if patient.pod or patient.cluster_domain or not patient.is_pod or not patient.node or not patient.nameservers:
-        return
-    if set(patient.nameservers) == set(patient.node.addresses):
+    elif not patient.is_pod or not (patient.cluster_domain or loopback[0] in answering):
         cause = (
-            "the pod has the node's nameservers and no cluster search domain, so Service names fail; "
-            "that comes from dnsPolicy Default, or from hostNetwork with ClusterFirst"
+            f"in a pod without hostNetwork, {loopback[0]} is the pod itself. If kubelet passes this on from the node, "
+            "CoreDNS forwards to itself, and other pods have a nameserver only if they run one"
         )
-        fix = "if it needs Service names, set dnsPolicy: ClusterFirstWithHostNet"
-        yield Finding("host-network", Severity.WARNING, cause, fix, patient.source)
-    elif not set(patient.nameservers) & set(patient.cluster_dns):
-        yield from _stale(patient, patient.nameservers, patient.source, "if its dnsPolicy is Default, recreate the pod")
+        yield Finding("loopback-nameserver", Severity.WARNING, cause, _REAL_UPSTREAM_FIX, patient.source)
+
+
+def _copy_of_node(patient: Patient) -> Iterator[Finding]:
+    """A pod with no cluster search domain has what the node had when the pod was made, or its own settings."""
+    if patient.composed or patient.cluster_domain or not (patient.is_pod and patient.node and patient.nameservers):
+        return
+    pod = patient.pod or Pod()
+    if pod.dns_policy == "None":
+        return
+    inherited = [server for server in patient.nameservers if server not in pod.dns_config.nameservers]
+    if set(inherited) == set(patient.node.addresses):
+        if pod.dns_policy != "Default" and not pod.host_network:
+            cause = (
+                "the pod has the node's nameservers and no cluster search domain, so Service names fail; "
+                "that comes from dnsPolicy Default, or from hostNetwork with ClusterFirst"
+            )
+            fix = "if it needs Service names, set dnsPolicy: ClusterFirstWithHostNet"
+            yield Finding("host-network", Severity.WARNING, cause, fix, patient.source)
+    elif set(inherited).isdisjoint(patient.cluster_addresses):
+        yield from _stale(patient, inherited, patient.source, "if its dnsPolicy is Default, recreate the pod")
 
 
 def _node_file(patient: Patient) -> Iterator[Finding]:
@@ -128,6 +148,8 @@ def _forwarding(patient: Patient) -> Iterator[Finding]:
             cause = (
                 f"the DNS server forwards to {address}, which is {whom}, so every external name goes round in a loop"
             )
+            if not (to_itself or patient.cluster_dns or address in patient.nameservers):
+                cause += " (that is kubeadm's address; if yours is another, give --cluster-dns)"
             in_corefile = patient.corefile and source == patient.corefile[0]
             fix = "forward to the real upstream" if in_corefile else _REAL_UPSTREAM_FIX
             if patient.dns_pod and source == patient.dns_pod.source:
@@ -145,7 +167,12 @@ def _forwarding(patient: Patient) -> Iterator[Finding]:
         yield from _stale(patient, outside(patient.corefile[1].addresses), patient.corefile[0], fix)
 
 
-def check_files(patient: Patient) -> Iterator[Finding]:
-    yield from (_from_remark(remark, None) for remark in patient.kubelet_remarks)
-    for check in (_misreadings, _search_length, _pod_file, _node_file, _forwarding):
+def check_files(patient: Patient, answering: Collection[str]) -> Iterator[Finding]:
+    """`answering` holds the servers that replied to a probe."""
+    for remark in patient.kubelet_remarks:
+        # A file with the cluster's search list shows that the pod's policy is not the default one after all.
+        if remark.code != "host-network" or patient.composed or not patient.cluster_domain:
+            yield _from_remark(remark, None)
+    yield from _pod_loopback(patient, answering)
+    for check in (_misreadings, _search_length, _copy_of_node, _node_file, _forwarding):
         yield from check(patient)

@@ -19,6 +19,7 @@ _UDP_TIMEOUT_S = 30
 _TCP_TIME_WAIT_S = 120
 _UDP_TIMEOUT_SETTING = Path("/proc/sys/net/netfilter/nf_conntrack_udp_timeout")
 _NEARLY_FULL = 0.8
+_NODE_LOCAL_CACHES = ("169.254.20.10", "169.254.25.10")  # upstream's convention, and Kubespray's
 
 
 class Cost(NamedTuple):
@@ -97,5 +98,9 @@ def headroom(patient: Patient, name: str, rate: float, table: Table) -> Iterator
         fix = (
             "run NodeLocal DNSCache, which skips conntrack; use final dots or a lower ndots; or raise nf_conntrack_max"
         )
-        fix = "none needed at this rate" if severity == Severity.NOTE else fix
+        if severity == Severity.NOTE:
+            fix = "none needed at this rate"
+        elif patient.nameservers and set(patient.nameservers) <= set(_NODE_LOCAL_CACHES):
+            severity, fix = Severity.NOTE, "none needed while the cache's NOTRACK rules are in place"
+            cause = f"{patient.nameservers[0]} is NodeLocal DNSCache's address, which skips conntrack. Tracked, {cause}"
         yield Finding("conntrack-headroom", severity, cause, fix, profiles=tuple(profiles))

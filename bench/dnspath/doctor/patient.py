@@ -22,7 +22,8 @@ from dnspath.resolver.stub import Stub
 from dnspath.scenario.pod import Pod
 from dnspath.textfile import read_bytes
 
-_USUAL_CLUSTER_DNS = "10.96.0.10"
+USUAL_CLUSTER_DNS = "10.96.0.10"  # kubeadm's
+_SYSTEMD_FOLDER = Path("/run/systemd/resolve")
 
 
 def read_resolv_conf(path: Path) -> bytes:
@@ -37,8 +38,9 @@ def is_loopback(address: str) -> bool:
 def cluster_domain_of(search: Iterable[str]) -> str | None:
     """The cluster's domain, if this is a search list that kubelet made for a cluster policy."""
     for domain in search:
-        _, found, cluster = f".{domain.strip().lower()}".rpartition(".svc.")
-        if found and cluster.strip("."):
+        namespace, found, cluster = f".{domain.strip().lower()}".rpartition(".svc.")
+        # Kubelet lists svc.DOMAIN itself, which tells its list from a company's prod.svc.corp.example.
+        if found and cluster.strip(".") and (not namespace or cluster.strip(".") == "cluster.local"):
             return cluster.strip(".")
     return None
 
@@ -81,7 +83,8 @@ class Patient:
     source: str
     resolv_conf: bytes
     resolvers: dict[str, Stub]
-    is_pod: bool  # False for this machine's own file outside Kubernetes
+    is_pod: bool  # False for this machine's own files outside Kubernetes
+    composed: bool  # the file is what kubelet would write, not one that was read
     assumed_address: bool  # composed with no --cluster-dns, so its first nameserver is a stand-in
     pod: Pod | None
     kubelet_remarks: Sequence[Remark]
@@ -95,7 +98,7 @@ class Patient:
         """Those that the file names, by any profile's reading."""
         named = [resolver for resolver in self.resolvers.values() if not resolver.config.falls_back]
         servers = list(dict.fromkeys(server for resolver in named for server in resolver.nameservers))
-        return [server for server in servers if not (self.assumed_address and server == _USUAL_CLUSTER_DNS)]
+        return [server for server in servers if not (self.assumed_address and server == USUAL_CLUSTER_DNS)]
 
     @cached_property
     def search(self) -> list[str]:
@@ -108,8 +111,13 @@ class Patient:
 
     @cached_property
     def cluster_addresses(self) -> list[str]:
-        """Where pods reach the cluster's DNS. Kubelet puts a pod's own nameservers after it."""
-        return list(self.cluster_dns) or (self.nameservers[:1] if self.cluster_domain else [])
+        """Where pods reach the cluster's DNS. Later nameservers may be the pod's own, so only the usual one counts."""
+        if self.cluster_dns:
+            return list(self.cluster_dns)
+        first = self.nameservers[:1] if self.cluster_domain and not self.assumed_address else []
+        if first and USUAL_CLUSTER_DNS not in self.nameservers and not ipaddress.ip_address(first[0]).is_link_local:
+            return first  # the usual address may be that of an outer cluster, in which this one runs
+        return list(dict.fromkeys([*first, USUAL_CLUSTER_DNS]))
 
     @cached_property
     def upstreams(self) -> dict[str, str]:
@@ -141,7 +149,7 @@ def gather(request: Request) -> Patient:
     node_path = request.node_resolv_conf or (HOST_RESOLV_CONF if composes and not in_pod else None)
     node = _read_server_file(node_path) if node_path else None
     settings = kubelet.compose(
-        request.pod or Pod(), node.text if node else "", request.cluster_dns or [_USUAL_CLUSTER_DNS]
+        request.pod or Pod(), node.text if node else "", request.cluster_dns or [USUAL_CLUSTER_DNS]
     )
     if composes:
         source, data = "the pod's resolv.conf", settings.text.encode("latin-1")
@@ -150,12 +158,14 @@ def gather(request: Request) -> Patient:
         source, data = str(path), read_resolv_conf(path)
     is_own = not composes and request.resolv_conf is None
     hostname, environ = (socket.gethostname(), dict(os.environ)) if is_own else ("", {})
+    is_systemds = bool(request.resolv_conf and request.resolv_conf.resolve().parent == _SYSTEMD_FOLDER)
     return Patient(
         source=source,
         resolv_conf=data,
         resolvers={name: load_resolver(name, data, hostname=hostname, environ=environ) for name in request.profiles},
-        is_pod=in_pod or not is_own,
-        assumed_address=composes and not request.cluster_dns and _USUAL_CLUSTER_DNS in settings.nameservers[:1],
+        is_pod=in_pod or not (is_own or is_systemds),
+        composed=composes,
+        assumed_address=composes and not request.cluster_dns and USUAL_CLUSTER_DNS in settings.nameservers[:1],
         pod=request.pod,
         kubelet_remarks=settings.remarks,
         node=node,

@@ -13,7 +13,7 @@ from dnspath.doctor import cost
 from dnspath.doctor.checks import check_files
 from dnspath.doctor.finding import Finding, Severity, counted
 from dnspath.doctor.patient import Patient, is_loopback
-from dnspath.doctor.probes import Probe, is_cluster_name, run_probes
+from dnspath.doctor.probes import SILENCE, Probe, is_cluster_name, run_probes
 from dnspath.doctor.symptoms import Symptoms
 
 _WIDTH = 100
@@ -107,10 +107,11 @@ def examine(
     pod_cidr: str | None = None,
 ) -> Report:
     outside = next((name for name in names if not is_cluster_name(patient, name)), cost.EXAMPLE_NAME)
-    findings = [*check_files(patient), *cost.amplification(patient, outside)]
+    probes = run_probes(patient, names, from_node) if probe else None
+    answering = {sent.server for sent in probes or () if sent.reply not in SILENCE}
+    findings = [*check_files(patient, answering), *cost.amplification(patient, outside)]
     if rate:
         findings += cost.headroom(patient, outside, rate, cost.read_table(conntrack_max))
-    probes = run_probes(patient, names, from_node) if probe else None
     if probes:
         findings += Symptoms(patient, probes, from_node, pod_cidr).findings(must_exist=names)
     findings.sort(key=lambda finding: list(Severity).index(finding.severity))

@@ -136,15 +136,15 @@ class Symptoms:
         profiles, breaks = tuple(self._patient.resolvers), bool(self._musls)
         if probe.reply == "NXDOMAIN" or (probe.reply == "NODATA" and not self._musls):
             return
+        ndots = max(resolver.config.ndots for resolver in self._patient.resolvers.values())
         if probe.reply == "ANSWER":
             code, mend = "wildcard-search-domain", "remove the wildcard"
-            ndots = max(resolver.config.ndots for resolver in self._patient.resolvers.values())
             breaks = ndots > 1
             victims = f"external names with fewer than {ndots} dots" if breaks else "names that do not exist"
             effect = f"it has a wildcard, so {victims} resolve to that, not to their own address"
         elif probe.reply == "NODATA":
             code, mend, profiles = "nodata-search-domain", "have its server say NXDOMAIN", self._musls
-            effect = "musl ends its search there, so external names fail"
+            effect = "musl ends its search there" + ", so external names fail" * (ndots > 1)
         elif probe.reply in SILENCE:
             code, mend, breaks = "silent-search-domain", "mend its server", True
             effect = "every search that gets that far waits out its timeouts, and musl's then fails"
@@ -152,5 +152,7 @@ class Symptoms:
             code, mend = f"{'servfail' if probe.reply == 'SERVFAIL' else 'refused'}-search-domain", "mend its server"
             others = "ask again and go on" if probe.reply == "SERVFAIL" else "go on, glibc past the later domains"
             effect = f"musl waits out its timeout there and fails; glibc and Go {others}"
-        fix = f"{_REMOVE_DOMAIN}, or {mend}; {_SKIP_SEARCH}"
+        # Below ndots:2 external names are asked first, so only names in later domains lie beyond this one.
+        breaks &= ndots > 1 or domain != self._patient.search[-1].strip(".")
+        fix = f"{_REMOVE_DOMAIN}, or {mend}" + f"; {_SKIP_SEARCH}" * (ndots > 1)
         yield Finding(code, error_if(breaks), f"{seen}: {effect}", fix, self._patient.source, profiles=profiles)
