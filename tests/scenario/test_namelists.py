@@ -62,6 +62,8 @@ def test_kubernetes_perf_test_files(file, count):
     [
         ("", "holds no names"),
         ("# nothing\n", "holds no names"),
+        (".:53\n[INFO] plugin/reload: Running configuration\nCoreDNS-1.11.1\n", "add `log` to the Corefile"),
+        ("Jan 01 10:00:00 node dnsmasq[8]: started, version 2.90\n", "--log-queries"),
         ("db\ndb web\n", "line 2: 'web' is not a record type"),
         ("db\n\nhttp://db/\n", "line 3: 'http://db/' is not a host name"),
         ("a..b A\n", "line 1: .* is not a host name"),
@@ -126,6 +128,27 @@ def test_one_replicas_share_of_the_queries_keeps_the_proportions(read):
     assert found["api.example.com", "A+AAAA"] == pytest.approx(300, rel=0.15)
     assert found["web.front", "A+AAAA"] == pytest.approx(100, rel=0.2)
     assert not any("example.com." in name.removesuffix(".") for name, _ in found)
+
+
+def test_a_search_domain_that_says_nodata_adds_no_lookups(read):
+    lines = coredns_log([("api.example.com", "shop")] * 2)
+    lines = [line.replace("NXDOMAIN", "NOERROR") if ".corp.example." in line else line for line in lines]
+    assert weights(read("".join(lines))) == {("api.example.com", "A+AAAA"): 2}
+
+
+def test_dnsmasq_answers_from_any_hosts_file(read):
+    replies = {
+        "db.shop.svc.k8s.test": "/etc/dnsmasq.d/services {} is 192.0.2.1",
+        "db.other.svc.k8s.test": "reply {} is NXDOMAIN",
+        "db.svc.k8s.test": "reply {} is NXDOMAIN",
+    }
+    lines = [line.format(name) for name, said in replies.items() for line in ("query[A] {} from 10.0.0.7", said)]
+    names = read("".join(f"Jan 01 10:00:00 node dnsmasq[8]: {line}\n" for line in lines))
+    assert weights(names) == {("db", "A"): 1, ("db.shop.svc.k8s.test.", "A"): 1}
+
+
+def test_comments_need_no_space_and_do_not_make_a_list_a_log(read):
+    assert weights(read("# for dnsmasq: ours\ndb ;old\nweb A ;new\n")) == {("db", "A+AAAA"): 1, ("web.", "A"): 1}
 
 
 def test_a_log_pasted_from_a_wiki(read):

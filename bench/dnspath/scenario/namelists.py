@@ -18,10 +18,15 @@ from dnspath.textfile import read_text
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
 
-_COMMENT = re.compile(r"^\s*;.*|(?:^|\s)#.*|\s;\s.*")
+_COMMENT = re.compile(r"(?:^|\s)[#;].*")
 _FIELD = re.compile(r"""[^\s,;"']+""")
 _PASTED = {"\xa0": " ", "\u201c": '"', "\u201d": '"', "\u2013": "-", "\u2014": "-"}  # from a chat or a wiki
 _FORMATS = "give one name a line, a dnsperf file (name and type), or a CoreDNS or dnsmasq query log"
+_NO_QUERIES = (
+    "is a server's log with no clients' queries; add `log` to the Corefile, in its default format, "
+    "or start dnsmasq with --log-queries"
+)
+_START_CHARACTERS = 64 * 1024
 
 
 class NameList(NamedTuple):
@@ -34,9 +39,10 @@ def read_names(path: Path | str) -> NameList:
     text = read_text(path, what="a name list", limit_bytes=MAX_FILE_BYTES)
     for pasted, plain in _PASTED.items():
         text = text.replace(pasted, plain)
-    names = _from_log(path, text) if querylogs.is_query_log(text) else _from_list(path, text)
+    is_log = querylogs.is_query_log(text) or querylogs.is_server_log(_COMMENT.sub("", text[:_START_CHARACTERS]))
+    names = _from_log(path, text) if is_log else _from_list(path, text)
     if not names.names:
-        raise InputError(f"{path}: holds no names; {_FORMATS}")
+        raise InputError(f"{path}: {_NO_QUERIES}" if is_log else f"{path}: holds no names; {_FORMATS}")
     return names
 
 

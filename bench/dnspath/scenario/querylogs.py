@@ -14,7 +14,8 @@ from typing import NamedTuple
 # The quotes are escaped where a log shipper has wrapped the line in JSON.
 _COREDNS = re.compile(r'(?<!\S)(\S{1,80}) - (\d+) \\?"(\w+) IN (\S+) (?:udp|tcp) [^"\n]{0,40}" ([A-Z]+|-)')
 _DNSMASQ_QUERY = re.compile(r"\bquery\[(?:type=)?([\w-]+)\] (\S+) from ")
-_DNSMASQ_REPLY = re.compile(r"(?: reply| cached| cached-stale| config|/hosts) (\S+) is (\S+)")
+_DNSMASQ_REPLY = re.compile(r"(?: reply| cached| cached-stale| config| DHCP|/[^\s/]+) (\S+) is (\S+)")
+_SERVER_LINE = re.compile(r"(?m)(?:^| )CoreDNS-\d+\.\d+\.\d|\[[A-Z]+\] plugin/|\bdnsmasq(?:\[\d+\])?: ")
 _FAILURES = ("NXDOMAIN", "SERVFAIL", "REFUSED")
 _RECENT_QUERIES = 50_000  # a repeat of a port and id after this many others is a new query
 _MAX_NAME_TEXT = 254
@@ -48,6 +49,11 @@ class QueryLog:
 
 def is_query_log(text: str) -> bool:
     return bool((" IN " in text and _COREDNS.search(text)) or ("query[" in text and _DNSMASQ_QUERY.search(text)))
+
+
+def is_server_log(text: str) -> bool:
+    """Of CoreDNS or dnsmasq, with or without queries."""
+    return bool(_SERVER_LINE.search(text))
 
 
 def read_log(text: str) -> QueryLog:
@@ -112,12 +118,14 @@ class _Searches:
                 self.steps[stem.rpartition(".")[0]][_NAMESPACE].append(name)
 
     def _learn_domains(self, outside: list[str]) -> set[str]:
-        """A search domain shows as a name that does not exist, and that starts with another name in the log."""
-        domains = set()
+        """A search domain shows as a name that starts with another name in the log, and that gave no address."""
+        domains, found = set(), self._log.found
         for name in outside:
-            if self._log.found[name] <= 0 and name not in self.steps:
+            if name not in self.steps:
                 stem, domain = next(((s, d) for s, d in _cuts(name) if s in self._names), ("", ""))
-                if stem and ("." in domain or self._log.found[name] < 0):
+                # NODATA is logged as NOERROR. It shows in a search that went on to find the bare name.
+                passed = found[name] <= 0 or (stem in self.steps and found[stem] > 0)
+                if stem and (found[name] < 0 or ("." in domain and passed)):
                     domains.add(domain)
         return domains
 
