@@ -1,10 +1,10 @@
 description: >-
-  One UDP packet in 1,000 is lost between the nodes, eight in a row. That stalls too few lookups for p99 to show, so
-  read the stalled share and p99.9.
+  One UDP packet in 1,000 is lost between the nodes, eight in a row. That stalls under 1% of lookups, which p99
+  cannot show, so read the stalled share and p99.9.
 pod:
   namespace: shop
 load:
-  rate: 500
+  rate: 250
   duration: 15s
 names:
   - {name: cart, weight: 1}

@@ -5,7 +5,7 @@ pod:
   namespace: shop
   options: [timeout:2]
 load:
-  rate: 500
+  rate: 250
   duration: 10s
 names:
   - {name: cart, weight: 1}
