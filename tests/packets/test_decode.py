@@ -1,3 +1,4 @@
+import gc
 import itertools
 import struct
 
@@ -87,6 +88,7 @@ def test_a_reply_counts_only_if_all_its_fragments_came(tmp_path, ask):
     for arriving, responses in ((pieces, 1), (pieces[::-1], 1), ([pieces[0], pieces[2], pieces[2]], 0)):
         found = surveyed(tmp_path, [(0, ask.query()), *((0.1, piece) for piece in arriving)])
         assert (found["responses"], found["unanswered"]) == (responses, 1 - responses)
+        assert any("lack a fragment" in note for note in found["notes"]) == (not responses)
 
 
 @pytest.mark.parametrize(("snap", "name"), [(60, "lost.example"), (50, "lost.exam..."), (34, "...")])
@@ -238,3 +240,21 @@ def test_a_second_reply_counts_once_however_many_interfaces_it_crosses(tmp_path)
         (tmp_path / "any.pcap").write_bytes(pcap_bytes(timed, COOKED_V2))
         sieve.feed(*CaptureFile(tmp_path / "any.pcap"))
     assert nonzero(matcher.counts.totals()) == {"queries": 1, "responses": 2, "unmatched_responses": 1}
+
+
+def test_scapys_packets_do_not_pile_up_while_the_collector_is_off(tmp_path):
+    link_type, wrap = WRAPPINGS["ppp, through scapy"]
+    timed = [(0, wrap(ip(POD, SERVICE) / UDP(sport=9, dport=9)))] * 500
+    surveyed(tmp_path, timed[:1], link_type)  # imports scapy's layers
+    gc.collect()
+    gc.disable()
+    try:
+        assert surveyed(tmp_path, timed, link_type)["packets"] == len(timed)
+        assert gc.collect() < len(timed)
+    finally:
+        gc.enable()
+
+
+def test_unanswered_handshakes_are_not_blamed_on_the_port(tmp_path):
+    found = surveyed(tmp_path, [(time_s, segment(b"", 1, flags="S")) for time_s in (0, 1, 3)])
+    assert (nonzero(found), found["notes"]) == ({"tcp_retransmits": 2}, [])

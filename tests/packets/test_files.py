@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scapy.layers.inet import UDP, fragment
 
 from dnspath.errors import InputError
+from dnspath.packets.source import TCPDUMP_FILTER
 from dnspath.packets.survey import survey
 from tests.packets.wire import COOKED_V2, IN, OUT, START_S, Ask, cooked, framed, ip, nonzero, pcap_bytes, segment
 from tests.support.tools import dnspath, need, shared
@@ -208,3 +209,30 @@ def test_another_port(tmp_path):
     query[UDP].dport = 5353
     content = pcap_bytes([(0, query)])
     assert (read(tmp_path, content)["queries"], read(tmp_path, content, ports=[5353])["queries"]) == (0, 1)
+
+
+@pytest.mark.parametrize("link_type", [101, COOKED_V2])
+def test_two_interfaces_may_share_a_name(tmp_path, link_type):
+    content = section(option(2, b"eth0"), option(2, b"eth0"), link_type=link_type)
+    for time_s, packet in TRAFFIC:
+        frame = cooked(packet, 2, IN) if link_type == COOKED_V2 else packet
+        content += packet_block(time_s, frame, 0) + packet_block(time_s + 0.0001, frame, 1)
+    assert nonzero(read(tmp_path, content)) == COUNTS
+
+
+def test_packets_captured_twice_get_a_warning_whose_advice_works(tmp_path):
+    doubled = [(time_s + after_s, packet) for time_s, packet in TRAFFIC for after_s in (0, 0.00001)]
+    (note,) = read(tmp_path, pcap_bytes(doubled))["notes"]
+    assert "`editcap -w 0.001`" in note
+    subprocess.run([need("editcap"), "-w", "0.001", tmp_path / "file", tmp_path / "clean"], check=True)
+    found = survey(tmp_path / "clean")
+    assert (nonzero(found), found["notes"]) == (COUNTS, [])
+
+
+@pytest.mark.parametrize(("keep", "responses"), [("port 53", 0), (TCPDUMP_FILTER, 1)])
+def test_the_advised_filter_keeps_a_fragmented_reply(tmp_path, keep, responses):
+    whole = pcap_bytes([(0, LOST.query()), *((0.1, piece) for piece in fragment(LOST.reply(addresses=200), 1200))])
+    command = [need("tcpdump"), "-r", "-", "-w", "-", keep]
+    found = read(tmp_path, subprocess.run(command, input=whole, capture_output=True, check=True).stdout)
+    assert found["responses"] == responses
+    assert any(TCPDUMP_FILTER in note for note in found["notes"]) == (not responses)

@@ -39,12 +39,13 @@ def test_two_sends_and_one_reply_make_one_unanswered(tmp_path):
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("lost", [A, AAAA], ids=["A", "AAAA"])
 @pytest.mark.parametrize("reply_between", [False, True])
-def test_glibc_resends_the_answered_half_too(tmp_path, lost, busy, reply_between):
+@pytest.mark.parametrize("snap", [65535, 48], ids=["whole", "cut in the name"])
+def test_glibc_resends_the_answered_half_too(tmp_path, lost, busy, reply_between, snap):
     first = [(1, A.query()), (1.001, AAAA.query())]
     first.append((1.002, AAAA.reply()) if lost is A else (1.0005 if reply_between else 1.002, A.reply()))
     noise = busy_client(400) if busy else []
     timed = sorted([*noise, *first, *A.exchange(6), *AAAA.exchange(6.002)], key=lambda item: item[0])
-    found = surveyed(tmp_path, timed)
+    found = surveyed(tmp_path, timed, snap=snap)
     assert (found["retransmits"], found["unanswered"], found["inferred_retransmits"]) == (2, 1, 0)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Protocol
 
 from dnspath.packets.copies import Copies, Place, Trail
@@ -60,6 +60,7 @@ class Decoder:
         self.ident = 0  # the latest packet's IPv4 id or IPv6 flow label, which NAT leaves alone
         self.was_copy = False  # whether the latest datagram had been seen on another interface
         self.unreadable = 0  # packets on a DNS port that were cut too short to read
+        self.unfinished = 0  # datagrams on a DNS port that lack a fragment
 
     def feed(self, now_us: int, packet: bytes, place: Place | None = None) -> bool:
         """Takes one IP packet, and says whether it matters. Give `place` if it may be seen on other interfaces too."""
@@ -164,12 +165,18 @@ class Decoder:
             return False
         number, offset, last = piece
         key = source, destination, protocol, number, place
+        was_awaited = self._starts_as_dns(key)
         whole = self._fragments.add(key, now_us, offset, size, data, last=last)
+        is_awaited = self._starts_as_dns(key)
+        self.unfinished += is_awaited - was_awaited
         if whole is None:
-            return not self._ports.isdisjoint(_PORTS(self._fragments.head(key).ljust(4)))
+            return is_awaited
         if protocol == UDP:
             return self._udp(now_us, whole[0], 0, whole[1], source, destination, place)
         return self._tcp(now_us, *whole, source, destination, place)
+
+    def _starts_as_dns(self, datagram: Hashable) -> bool:
+        return not self._ports.isdisjoint(_PORTS(self._fragments.head(datagram).ljust(4, b"\0")))
 
     def _tcp(self, now_us: int, data: bytes, size: int, source: bytes, destination: bytes, place: Place | None) -> bool:
         source_port, destination_port = _PORTS(data)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dnspath.packets.exchange import SHORTEST_TIMEOUT_US
 from dnspath.packets.frames import Column, mix
 from dnspath.packets.messages import Messages
 from dnspath.packets.troubles import HORIZON_US
@@ -59,13 +60,17 @@ class History:
 
         before, same_name = self._earlier(new["before"], new)
         same_id, same_type, same_server = (before[name] == new[name] for name in ("id", "qtype", "server"))
-        other_half = same_name & same_server & (before["qtype"] + new["qtype"] == A + AAAA)
+        # Where the snap length hid the types, two ids for one name are taken for a pair.
+        untyped = same_type & ~same_id & (new["qtype"] == 0)
+        other_half = same_name & same_server & (untyped | (before["qtype"] + new["qtype"] == A + AAAA))
         earlier, same_earlier_name = self._earlier(before["before"], new)
         is_repeat = (same_name & same_id & same_type & same_server) | (
             other_half & same_earlier_name & (_key(earlier) == _key(new))
         )
         self._queries["is_repeat"][numbers % _REMEMBERED] = is_repeat
-        is_second = other_half & (new["qtype"] == AAAA)
+        is_second = other_half & np.where(
+            untyped, new["time_us"] - before["time_us"] < SHORTEST_TIMEOUT_US, new["qtype"] == AAAA
+        )
         fanned_out = same_name & same_id & same_type & ~same_server
         reuses = self._count_reuses(same_name & ~(is_repeat | is_second | fanned_out), queries.time_us)
         whole_pair = is_second & self._queries["is_repeat"][new["before"] % _REMEMBERED]

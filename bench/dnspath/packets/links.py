@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -47,7 +48,9 @@ def ip_starts(link_type: int, data: bytes, start: Column, end: Column) -> Column
         return np.asarray(np.minimum(start + _HEADER_BYTES[link_type], end))
     if link_type not in _TYPE_AND_PAYLOAD_AT:
         spans = zip(start.tolist(), end.tolist(), strict=True)
-        return np.array([first + _dissect(link_type, data[first:last]) for first, last in spans], np.int64)
+        starts = [first + _dissect(link_type, data[first:last]) for first, last in spans]
+        gc.collect(0)  # scapy's packets are cycles, and `dnspath pcap` turns the collector off
+        return np.array(starts, np.int64)
     type_at, payload_at = _TYPE_AND_PAYLOAD_AT[link_type]
     kind, at = numbers(data, start + type_at, ">u2"), start + payload_at
     for _ in range(_MAX_VLAN_TAGS):

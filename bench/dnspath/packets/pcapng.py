@@ -144,7 +144,7 @@ class Reader:
             time_us[rows] = _microseconds(ticks[rows], interface)
             if is_readable(interface.link_type):
                 ip_start[rows] = ip_starts(interface.link_type, data, start[rows], end[rows])
-                place[rows] = self._place(interface, data, start[rows], direction[rows])
+                place[rows] = self._place(index, data, start[rows], direction[rows])
         if simple.any():  # such a packet has no time, so it takes the previous one's
             timed = np.maximum.accumulate(np.where(simple, 0, np.arange(1, len(block) + 1)))
             time_us = np.append(self._latest_us, time_us)[timed]
@@ -155,12 +155,13 @@ class Reader:
         if count < len(block):
             raise Damage
 
-    def _place(self, interface: _Interface, data: bytes, start: Column, direction: Column) -> Column:
+    def _place(self, index: int, data: bytes, start: Column, direction: Column) -> Column:
+        interface, source = self._interfaces[index], index.to_bytes(2)  # merged captures may share a name
         if interface.link_type in (COOKED, COOKED_V2):
-            return self._places.of_cooked(interface.link_type, data, start, interface.name.encode())
+            return self._places.of_cooked(interface.link_type, data, start, source)
         if len(self._interfaces) == 1:
             return np.zeros(len(start), np.int64)
-        return self._places.number(direction, lambda row: Place(interface.name, _DIRECTIONS[direction[row]]))
+        return self._places.number(direction, lambda row: Place(interface.name, _DIRECTIONS[direction[row]], source))
 
 
 def _microseconds(ticks: Column, interface: _Interface) -> Column:

@@ -93,7 +93,8 @@ class Sieve:
             self._count(frames.data, queries, ~hard)
             # glibc sends the answered half of a pair again too.
             led = ~healthy[group_of] & (kinship.partner_id >= 0)
-            may_recur.append(_asks(queries.name[led], kinship.partner_id[led], A) ^ apart[rows[led]])
+            partner_type = np.where(queries.qtype[led] == 0, 0, A)
+            may_recur.append(_asks(queries.name[led], kinship.partner_id[led], partner_type) ^ apart[rows[led]])
             may_recur.append(groups.keys[group_of[kinship.follows_open]])
         self._passed_on.add(np.concatenate(may_recur), int(m.time_us[-1]))
         self._copies.remember(easy[groups.of])

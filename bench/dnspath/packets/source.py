@@ -16,6 +16,7 @@ from typing import Any
 from dnspath.errors import InputError
 
 BATCH_BYTES = 2 << 20
+TCPDUMP_FILTER = "port 53 or icmp or icmp6 or ip[6:2] & 0x1fff != 0 or ip6[6] = 44"  # later fragments have no port
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _NOT_CAPTURES = {
     b"\x28\xb5\x2f\xfd": "is compressed with zstd; run `zstd -dc FILE | dnspath pcap -`",
@@ -88,7 +89,7 @@ def why_not_a_capture(start: bytes) -> str:
         if start.startswith(magic):
             return reason
     if not start:
-        return "is empty; capture with `tcpdump -i any -w FILE port 53 or icmp or icmp6`"
+        return f"is empty; capture with `tcpdump -i any -w FILE '{TCPDUMP_FILTER}'`"
     if start[257:262] == b"ustar":
         return "is a tar archive; unpack it and give the capture inside"
     if b"\xd4\xc3\xb2\xa1" in start[:1000]:

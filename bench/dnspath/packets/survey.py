@@ -15,7 +15,7 @@ from dnspath.packets.files import CaptureFile
 from dnspath.packets.matching import Matcher
 from dnspath.packets.rows import loss_row, servers_text
 from dnspath.packets.sieve import Sieve
-from dnspath.packets.source import BATCH_BYTES
+from dnspath.packets.source import BATCH_BYTES, TCPDUMP_FILTER
 
 MAX_LISTED = 1000
 _MAX_GROUPS = 20_000
@@ -108,9 +108,15 @@ class _Survey:
             f"the capture missed {decoder.streams.holes:,} stretches of TCP, so messages may be missing": (
                 decoder.streams.holes
             ),
+            "some messages lack a fragment and are not counted, so their queries look unanswered; the filter `port 53` "
+            f"alone does that, and `{TCPDUMP_FILTER}` does not": decoder.unfinished,
+            "some queries repeat sooner than any resolver retries; if the file holds packets twice, its counts are too "
+            "high: clean a mirror port's with `editcap -w 0.001`, and read merged captures one by one": (
+                self._matcher.troubles.hasty_resends
+            ),
             "the capture dropped packets, so some of the losses listed may not be real": file.statistics.dropped,
             f"it holds no DNS on port {ports}; give another with --port": not (
-                counts.queries or counts.responses or decoder.unreadable
+                counts.queries or counts.responses or counts.tcp_retransmits or decoder.unreadable or decoder.unfinished
             ),
             "it holds no replies; if they were filtered out or took another route, none of this is loss": (
                 counts.queries and not counts.responses

@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from dnspath.packets.copies import Trail, Verdict
+from dnspath.packets.copies import COPY_WITHIN_US, Trail, Verdict
 from dnspath.packets.exchange import SHORTEST_TIMEOUT_US, Exchange, Gaps, Loss, Query, Send
 from dnspath.units import format_ms
 
@@ -18,7 +18,9 @@ A_IN, AAAA_IN = b"\1\0\1", b"\x1c\0\1"  # how those questions end
 
 
 def other_half(question: bytes) -> bytes:
-    """The AAAA question for an A, and the A for an AAAA."""
+    """The AAAA question for an A, and the A for an AAAA. Cut short of their types, the two look the same."""
+    if not question.endswith((A_IN, AAAA_IN)):
+        return question
     return question[:-3] + (A_IN if question.endswith(AAAA_IN) else AAAA_IN)
 
 
@@ -38,6 +40,7 @@ class Troubles:
         self.gaps = Gaps()
         self.by_key: dict[bytes, list[Exchange]] = {}  # two questions can share an id
         self.settled_early = 0  # for want of room; a later reply to one of these is missed
+        self.hasty_resends = 0  # so soon that they may be the same packet, captured twice
         self.slowest_reply_us = 0
         self._queue: deque[tuple[int, Exchange]] = deque()
         self._report = report
@@ -72,6 +75,8 @@ class Troubles:
             ):
                 self.settle(exchange)
                 return False
+        if (send := exchange.open_send) and abs(now_us - send.sent_us) <= COPY_WITHIN_US:
+            self.hasty_resends += 1
         if len(exchange.sends) >= _MAX_SENDS:
             self.settle(exchange)
             exchange = self.open(query, [])
