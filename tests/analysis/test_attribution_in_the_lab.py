@@ -46,13 +46,14 @@ def drops_at_every_hop():
     return {f"{hop}-{way}": {"kind": "loss", "at": hop, "direction": way, "share": "1.5%"} for hop, way in PLACES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "settings"),
     [
         ("masquerade-random-fully", {}),
-        pytest.param("direct", {"profile": "go"}, marks=pytest.mark.slow),
-        pytest.param("masquerade", {"profile": "musl", "vxlan": True}, marks=pytest.mark.slow),
-        pytest.param("masquerade", {"ipv6": True}, marks=pytest.mark.slow),
+        ("direct", {"profile": "go"}),
+        ("masquerade", {"profile": "musl", "vxlan": True}),
+        ("masquerade", {"ipv6": True}),
     ],
     ids=str,
 )

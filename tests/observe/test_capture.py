@@ -218,6 +218,7 @@ def test_without_the_privilege_the_run_goes_on_and_says_so(tmp_path):
     assert all(writer["finished"] for writer in manifest["writers"].values())
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_survived_and_reported(tmp_path):
     assert linux.libc.mount(b"tmpfs", bytes(tmp_path), b"tmpfs", ctypes.c_ulong(0), b"size=256k") == 0
     try:
