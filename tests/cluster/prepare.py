@@ -115,7 +115,7 @@ def _is_fetched(folder, wanted):
 def _fetch(piece):
     folder, fetch, wanted = piece
     if not _is_fetched(folder, wanted):
-        print(f"fetching {folder}", flush=True)
+        print(f"fetching {folder}\n", end="", flush=True)  # in one write, since three threads print
         folder.with_suffix(".stamp").unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
         fetch(folder, wanted)

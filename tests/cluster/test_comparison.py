@@ -53,9 +53,9 @@ def test_the_nodes_capture_counts_each_of_the_loads_packets_once_and_each_drop(m
     run, dropped = made.runs[variant], made.dropped[SERVER[variant]]
     assert run["capture"]["queries"] == run["queries"]
     assert run["capture"]["unanswered"] == dropped >= 39
-    assert run["stalled"] >= dropped - 2  # two drops can fall on one lookup
     losses = table(made, variant, "losses").query("cause != 'late'")
-    assert len(losses) == dropped and losses["lookup"].notna().all()
+    struck = losses.merge(table(made, variant, "lookups"), on=["worker", "lookup"])
+    assert len(losses) == len(struck) == dropped and struck["stalled"].all()
 
 
 @each_variant
