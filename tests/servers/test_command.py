@@ -32,7 +32,9 @@ def test_it_serves_until_sigterm_and_then_gives_its_counts():
     assert f"answers on {CACHE}" in log and "started, version" in log
 
 
-def test_the_cache_does_not_outlive_kill_9():
+def test_the_cache_does_not_outlive_kill_9(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # its folder does
+
     def port_is_free():
         with socket.socket(type=socket.SOCK_DGRAM) as trial:
             try:

@@ -6,6 +6,7 @@ import contextlib
 import shutil
 import signal
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class Member:
         self.stopped_on_purpose = False
         # A pod on the node's network is captured on loopback, where the asking would count as its queries.
         self._asks_unseen = not (self._program.counts_by_dns and blueprint.client_interfaces == ["lo"])
+        self.settled_s = 0.0
         self._frozen = False
         self._earlier: Counter[str] = Counter()
         self._latest: dict[str, float] = {}
@@ -59,6 +61,7 @@ class Member:
         except HarnessError:
             if self.server.running or not self.may_exit:
                 raise
+        self.settled_s = time.monotonic() + self._program.settles_s
 
     def keep_config(self) -> None:
         if not self._program.stand_in and self._program.config_path.stat().st_size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +41,7 @@ def run_session(site: Site, run_dir: Path, interrupted: Callable[[], bool]) -> N
         _observe(site, observers)
         observers.wait_ready()
         for member in members.values():  # again, since CoreDNS checks for a loop only after it has begun to answer
+            time.sleep(max(member.settled_s - time.monotonic(), 0))
             member.zero_counts(observed=True)
         following = beside.submit(_follow_load, site, timeline, recorder, run_dir, drained)
         try:

@@ -18,6 +18,7 @@ class CoreDns(Program):
     kind = "coredns"
     config_name = "Corefile"
     version_flag = "-version"
+    settles_s = 1.3  # the loop check tries again after a second if it was ahead of the listener
     install = "put a coredns binary on PATH, from its releases or from conda-forge"
 
     def __init__(self, plan: ServerPlan, executable: str, folder: Path) -> None:

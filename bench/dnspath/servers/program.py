@@ -27,6 +27,7 @@ class Program:
     version_flag: ClassVar[str | None] = None
     install: ClassVar[str] = ""
     forwards_over_tcp: ClassVar[bool] = True
+    settles_s: ClassVar[float] = 0.0  # for how long after it first answers it may still send queries to itself
     stand_in: ClassVar[bool] = False
     counts_by_dns: ClassVar[bool] = False  # so that asking for its counts shows in a capture of loopback
 
