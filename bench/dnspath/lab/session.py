@@ -92,7 +92,8 @@ def _follow_load(site: Site, timeline: Timeline, recorder: Recorder, run_dir: Pa
     warming = window["measure_from_us"] > window["start_us"]
     while True:
         recorder.append("counters", site.fleet.sample_rows() + timeline.sample_rows())
-        recorder.note(site.fleet.deaths())
+        if any((deaths := site.fleet.deaths()).values()):
+            recorder.note(deaths)
         until_warm_s = (window["measure_from_us"] - now_us()) / 1e6
         warm_next = warming and until_warm_s <= _SAMPLE_EVERY_S
         if drained.wait(max(until_warm_s, 0) if warm_next else _SAMPLE_EVERY_S):
