@@ -100,6 +100,7 @@ def test_sigterm_with_a_silent_server_finishes_within_a_pods_grace_period(tmp_pa
         process.communicate(timeout=30)
     figures, _ = only_run(tmp_path)
     assert (figures["complete"], figures["outcomes"]) == (True, {"abandoned": len(server.queries) // 2})
+    assert "told to stop before all its lookups had ended" in figures["problems"][0]
 
 
 @pytest.mark.slow
@@ -129,11 +130,12 @@ def run_against_silence(folder, *arguments, **options):
     return only_run(folder)[0]
 
 
-def test_a_low_descriptor_limit_is_the_harnesss_own_trouble(tmp_path):
+@pytest.mark.parametrize("profile", ["glibc", pytest.param("system", marks=pytest.mark.slow)])
+def test_a_low_descriptor_limit_is_the_harnesss_own_trouble(tmp_path, profile):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 
-    figures = run_against_silence(tmp_path, "--rate", 200, "--no-capture", preexec_fn=limit)
+    figures = run_against_silence(tmp_path, "--rate", 200, "--no-capture", "--profile", profile, preexec_fn=limit)
     assert (figures["complete"], figures["valid"], figures["not_started"].keys() - {"behind"}) == (
         True,
         False,

@@ -9,6 +9,7 @@ import subprocess
 import time
 import urllib.parse
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ from dnspath.engine.launch import LOCUSTFILE as SHIPPED_LOCUSTFILE
 from tests.support.runs import (
     LOCUST,
     LOCUSTFILE,
+    SERVER,
     healthy,
     only_run,
     own_problems,
@@ -110,6 +112,9 @@ events.quit.add_listener(lambda **_: print("heard", len(heard), sorted(set(heard
 class Checkout(DnsUser):
     wait_time = constant(0.05)
 
+    def on_stop(self):
+        assert self.lookup("web").outcome == "not_started"
+
     @task
     def call(self):
         assert self.lookup("web").addresses == ("10.96.0.80",)
@@ -123,6 +128,28 @@ class Checkout(DnsUser):
     assert (figures["queries"], figures["rate"]["offered"], own_problems(figures)) == (len(server.queries), None, [])
 
 
+@pytest.mark.slow
+def test_tasks_that_hold_up_the_socket_loop_make_the_run_invalid(tmp_path):
+    (tmp_path / "busy.py").write_text(
+        """
+import time
+from locust import task
+from dnspath import DnsUser
+
+class Busy(DnsUser):
+    @task
+    def call(self):
+        self.lookup("web")
+        until_s = time.monotonic() + 0.04
+        while time.monotonic() < until_s:
+            pass
+"""
+    )
+    with Server(healthy):
+        locust(tmp_path, "-t", 2, "-u", 4, file="busy.py")
+    assert any("tasks held up the socket loop" in problem for problem in only_run(tmp_path)[0]["problems"])
+
+
 def test_the_web_ui_starts_and_stops_runs_with_its_own_fields(tmp_path):
     def ask(path, **form):
         try:
@@ -134,13 +161,18 @@ def test_the_web_ui_starts_and_stops_runs_with_its_own_fields(tmp_path):
         except OSError:
             return None
 
-    with Server(healthy), started(*LOCUST, "-f", LOCUSTFILE, env=settings(tmp_path), cwd=tmp_path) as process:
+    environment = settings(tmp_path, nameserver="127.0.0.12") | {"LOCUST_PROCESSES": "1"}
+    with Server(healthy), started(*LOCUST, "-f", LOCUSTFILE, env=environment, cwd=tmp_path) as process:
         assert "dnspath_rate" in wait_until(lambda: ask("/"))
-        ask("/swarm", user_count=2, spawn_rate=10, dnspath_name="web", dnspath_rate=50, dnspath_label="first")
+        wait_until(lambda: json.loads(ask("/stats/requests"))["workers"])
+        assert f"0100007F:{5557:X} 00000000:0000 0A" in Path("/proc/thread-self/net/tcp").read_text()
+        fields = {"user_count": 2, "spawn_rate": 10, "dnspath_nameserver": SERVER}
+        ask("/swarm", **fields, dnspath_name="web", dnspath_rate=50, dnspath_label="first")
         wait_for_lookups(tmp_path / "out", 20)
         ask("/stop", now=1)
         shown = json.loads(ask("/stats/requests"))["stats"][-1]["num_requests"]
-        ask("/swarm", user_count=2, spawn_rate=10, dnspath_duration=1, dnspath_label="second")
+        wait_until(lambda: [worker["state"] for worker in json.loads(ask("/stats/requests"))["workers"]] == ["ready"])
+        ask("/swarm", **fields, dnspath_duration=1, dnspath_label="second")
         wait_until(lambda: len(list(tmp_path.glob("out/*/lookups.parquet"))) == 2)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate(timeout=60)[0]
@@ -151,6 +183,7 @@ def test_the_web_ui_starts_and_stops_runs_with_its_own_fields(tmp_path):
         True,
         True,
     )
+    assert first["failed"] == second["failed"] == 0  # the field's server was asked, not the one given at the start
     assert (second["variant"], second["lookups"], second["complete"], second["stopped"]) == ("second", 50, True, None)
 
 
@@ -164,6 +197,7 @@ def test_remote_workers_with_no_shared_folder(tmp_path):
         *LOCUST,
         "-f",
         LOCUSTFILE,
+        SERVER,
         "--headless",
         "--master",
         "--expect-workers",

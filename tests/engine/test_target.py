@@ -76,6 +76,11 @@ def test_a_run_stops_when_most_lookups_have_failed_for_ten_seconds():
     assert stop_time_s(lambda time_s: 10, stop_on_failures=False) is None
 
 
+def test_a_run_stops_when_its_lookups_hang():
+    assert "most lookups failed" in guards.Guards(spec()).reason_to_stop(100, overdue=5)
+    assert guards.Guards(spec()).reason_to_stop(100, overdue=4) is None
+
+
 def test_a_run_stops_when_the_conntrack_table_passes_its_share(monkeypatch):
     monkeypatch.setattr(guards, "conntrack_fill", lambda: (800, 1000))
     assert stop_time_s(lambda time_s: 0) is None

@@ -71,6 +71,8 @@ def test_a_file_as_people_save_it_reads_the_same(load, saved):
         ("ndots: 2", "ndot: 2", "line 3: pod.ndot: unknown key; did you mean `ndots`?"),
         ("ndots: 2", "ndots: 16", "line 3: pod.ndots: should be less than or equal to 15, not 16"),
         ("ndots: 2", "ndots: true", "line 3: pod.ndots: expected a number"),
+        ("musl", "5", "line 4: pod.profile: '5' is not a profile"),
+        ("nodelocal]", "{name: b, pod: {ndots: 1}}]\nsweep: {ndots: [1, 2]}", "line 11: variants.pod.ndots: is swept"),
         ("musl", "alpine", "line 4: pod.profile: 'alpine' is not a profile; choose from glibc"),
         ("  rate: 250", "  rate: 250\n  rate: 5", "line 7: `rate` is given twice"),
         ("250", "1,000", "line 6: load.rate: '1,000' is not a rate"),
@@ -152,6 +154,13 @@ def test_flags_win_over_the_file_and_end_its_sweep(load):
         scenario_from_flags(path, {"rate": "fast"})
     with pytest.raises(InputError, match=r"^--variant: 'cache' is not a variant"):
         choose_variants(scenario, ["cache"])
+
+
+def test_options_add_up_so_that_variants_differ_only_as_meant(load):
+    load("pod: {options: edns0}\nvariants: [direct, {name: tcp, pod: {options: [use-vc]}}]")
+    scenario, _ = scenario_from_flags(str(load.folder / "mine.yaml"), {"options": ["timeout:1"]})
+    options = [spec.pod.options for spec in scenario.run_specs(scenario.variants)]
+    assert options == [("edns0", "timeout:1"), ("edns0", "timeout:1", "use-vc")]
 
 
 def test_a_name_list_shares_its_entrys_weight(load):

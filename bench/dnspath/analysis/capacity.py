@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from dnspath.units import format_ms, format_share
 
 RESOLUTION = 1.1  # the search ends when the rate that failed is within this factor of one that held
+_ENTRY_LIFE_S = 30
 _BUSY_SHARE = 0.9  # of a core; above it, replies wait for the generator, and that wait reads as latency
 
 Culprit = Literal["path", "generator", "stand-in"]
@@ -25,7 +26,7 @@ class Limits(NamedTuple):
 class Step(NamedTuple):
     rate: float
     culprit: Culprit | None  # None if the limits held
-    reason: str
+    reason: str  # where they held, a warning or nothing
 
 
 def judge(rate: float, summary: Mapping[str, Any], manifest: Mapping[str, Any], limits: Limits) -> Step:
@@ -35,20 +36,34 @@ def judge(rate: float, summary: Mapping[str, Any], manifest: Mapping[str, Any], 
         if server.get("stand_in") and server.get("dropped"):
             return Step(rate, "stand-in", f"the embedded server {name} dropped queries")
     # Stalled lookups hold their sockets, so a path that drops queries can be what exhausts the generator.
-    only_sockets = summary["not_started"] and "behind" not in summary["not_started"]
-    if summary["problems"] and not (losses and only_sockets):
-        return Step(rate, "generator", summary["problems"][0].split(";")[0])
+    only_sockets = losses and "behind" not in summary["not_started"]
+    excused = ("did not start", "ran out of sockets") if only_sockets else ()
+    if problems := [text for text in summary["problems"] if not any(phrase in text for phrase in excused)]:
+        return Step(rate, "generator", problems[0].split(";")[0])
     if losses:
         return Step(rate, "path", losses[0])
     if summary["stopped"]:
         return Step(rate, "path", summary["stopped"].split(";")[0])
+    length_s = (manifest["window"]["end_us"] - manifest["window"]["start_us"]) / 1e6
     if (p99_ms := summary["latency_ms"]["p99"]) > limits.max_p99_s * 1000:
-        window = manifest["window"]
         busiest_s = max(worker.get("cpu_s") or 0 for worker in manifest["workers"].values())
-        if busiest_s > _BUSY_SHARE * (window["end_us"] - window["start_us"]) / 1e6:
+        if busiest_s > _BUSY_SHARE * length_s:
             return Step(rate, "generator", f"p99 was {format_ms(p99_ms)} with a worker's core full")
+        if (lag_ms := summary["lag_ms"]["p99"]) > p99_ms / 2:
+            return Step(rate, "generator", f"p99 was {format_ms(p99_ms)}, with its own lag at {format_ms(lag_ms)}")
         return Step(rate, "path", f"p99 was {format_ms(p99_ms)}")
-    return Step(rate, None, "")
+    return Step(rate, None, _table_warning(summary, length_s))
+
+
+def _table_warning(summary: Mapping[str, Any], length_s: float) -> str:
+    table = summary["conntrack"] or {}
+    peak, limit = table.get("peak_entries"), table.get("limit")
+    if not peak or not limit or length_s >= _ENTRY_LIFE_S or peak * _ENTRY_LIFE_S / length_s <= limit:
+        return ""
+    return (
+        f"Conntrack reached {peak:,} of {limit:,} entries in {length_s:.0f} s, and they live {_ENTRY_LIFE_S} s, so "
+        f"that rate may fill the table; search again with --duration {2 * _ENTRY_LIFE_S}."
+    )
 
 
 def _losses(summary: Mapping[str, Any], limits: Limits) -> list[str]:
@@ -93,6 +108,10 @@ class Search:
         return middle if broke.rate > RESOLUTION * held else None
 
     def verdict(self) -> str:
+        warnings = (step.reason for step in self.steps if step.rate == self.held)
+        return " ".join([self._finding(), *warnings]).strip()
+
+    def _finding(self) -> str:
         held, broke = self.held, self.broke
         if broke is None:
             return f"held at {held or 0:,g} lookups/s, the highest rate tried; its capacity is above that."

@@ -76,10 +76,13 @@ def capacity(
     loaded, _ = scenario_from_flags(scenario or ("default" if in_lab else None), given | {"rate": lowest})
     if len(cells := list(loaded.cells())) > 1 or loaded.load.arrivals == "ramp":
         raise InputError(f"{scenario} has a sweep or a ramp, and the search sets the rate itself; remove it")
+    if max_lost and not loaded.load.capture:
+        raise InputError("--max-lost needs the capture; turn it on, or use --max-stalled")
     if in_lab and not scenario:
         loaded = loaded.model_copy(update={"lab": type(loaded.lab)(), "variants": loaded.variants[:1]})
-    paths: Sequence[Variant | str]
-    paths = choose_variants(loaded, variant or ()) if in_lab else [parse_flag("--label", check_label, label)]
+    paths: Sequence[Variant | str] = (
+        choose_variants(loaded, variant or ()) if in_lab else [parse_flag("--label", check_label, label)]
+    )
     fastest = [loaded.run_spec(path, cells[0] | {"rate": highest}, 1) for path in paths]
     if in_lab:
         from dnspath.lab.measure import check, measure

@@ -34,7 +34,14 @@ def compare(
     from dnspath.scenario.overrides import scenario_from_flags
 
     loaded, notes = scenario_from_flags(scenario or "default", given)
-    specs = loaded.run_specs(choose_variants(loaded, variant or ()))
+    variants = choose_variants(loaded, variant or ())
+    specs = loaded.run_specs(variants)
+    notes += tuple(
+        f"{chosen.name} keeps its own {key}, whatever --{key} says"
+        for chosen in variants
+        for key in ("profile", "ndots", "search")
+        if given[key] and key in chosen.pod
+    )
     check(specs)
     for line in filter(None, [loaded.description.strip(), *(f"Note: {note}" for note in notes)]):
         say(line)

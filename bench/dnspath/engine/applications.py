@@ -76,6 +76,11 @@ class Applications:
     def in_flight(self) -> int:
         return len(self._loop.lookups) + len(self.shortcut.flights) + self.system_calls
 
+    def waiting_since(self, time_s: float) -> int:
+        """How many lookups in flight began before then."""
+        calls_s = self._threads.calls.values() if self._threads else ()
+        return sum(lookup.start_s < time_s for lookup in self._loop.lookups) + sum(since < time_s for since in calls_s)
+
     def start(self, application: Application, request: Request) -> None:
         entry, now_s = request.entry, monotonic()
         name = entry.name
@@ -164,15 +169,14 @@ class Applications:
 
     def _call_system(self, application: Application, request: Request, key: _Key) -> None:
         if self._threads is None:
-            self._threads = Threads(
-                self._loop.sockets.pods, self._target.shortest_timeout_s(), self._pod.thread_lookups
-            )
+            self._threads = Threads(self._loop.sockets, self._target.shortest_timeout_s(), self._pod.thread_lookups)
             self._loop.on_readable(self._threads.descriptor, self._threads.finish_calls)
-        asked_s = monotonic()
+        asked_s, timeout_s = monotonic(), self._threads.timeout_s
 
         def on_done(call: Call | None) -> None:
             if call is None:
-                self._record(request, None, asked_s, monotonic())
+                now_s = monotonic()
+                self._record(request, None, asked_s, now_s, stalled=now_s - asked_s >= timeout_s)
             else:
                 self._remember(application, key, request.entry, call.result)
                 self._record(request, call.result, call.start_s, call.end_s, stalled=call.stalled)

@@ -19,7 +19,7 @@ from locust.runners import MasterRunner, Runner
 
 from dnspath.engine import protocol
 from dnspath.engine.guards import Guards, projection
-from dnspath.engine.plan import LoadPlan
+from dnspath.engine.plan import LoadPlan, OwnTarget
 from dnspath.engine.target import Target
 from dnspath.engine.usage import network_identity
 from dnspath.errors import DnspathError, HarnessError, InputError
@@ -43,15 +43,16 @@ class _Member:
     heard_s: float = 0.0
     ready: dict[str, Any] | None = None
     in_flight: int = 0
+    overdue: int = 0
     ended: bool = False
 
 
 class Coordinator:
-    def __init__(self, runner: Runner, plan: LoadPlan, run_dir: Path, *, observe: bool) -> None:
+    def __init__(self, runner: Runner, plan: LoadPlan, run_dir: Path, own_target: OwnTarget, *, observe: bool) -> None:
         self.plan, self.run_dir = plan, run_dir
         self.run = os.urandom(8).hex()
         self.going = Event()
-        self._runner = runner
+        self._runner, self._own_target = runner, own_target
         self._observe = observe and plan.spec.lab is None
         self._recorder = Recorder(run_dir, LOAD_WRITER)
         self._observers = Observers(run_dir)
@@ -126,7 +127,9 @@ class Coordinator:
                 repeat_s = time.monotonic() + 1
                 for index in waiting:
                     self._runner.send_message(
-                        protocol.PREPARE, {**order, "index": index}, self._members[index].client_id
+                        protocol.PREPARE,
+                        {**order, "index": index, "masters_own": self._own_target},
+                        self._members[index].client_id,
                     )
             gevent.sleep(0.01)
         answers = [member.ready for member in self._members if member.ready]
@@ -165,7 +168,7 @@ class Coordinator:
     def on_report(self, report: dict[str, Any]) -> None:
         index = report["index"]
         member = self._members[index]
-        member.heard_s, member.in_flight = time.monotonic(), report["in_flight"]
+        member.heard_s, member.in_flight, member.overdue = time.monotonic(), report["in_flight"], report["overdue"]
         facts: dict[str, Any] = {"workers": {str(index): report["facts"]}, "problems": report["problems"]}
         if report["final"]:
             member.ended = True
@@ -218,7 +221,8 @@ class Coordinator:
                 logger.info(", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in progress.items()))
             if self._stop_order is None and self._recorder.error:
                 self.stop(f"results could not be written: {self._recorder.error.strerror}", 0)
-            if self._stop_order is None and (reason := self._guards.reason_to_stop(now_s)) and now_us() < self._end_us:
+            reason = self._guards.reason_to_stop(now_s, sum(member.overdue for member in self._members))
+            if reason and self._stop_order is None and now_us() < self._end_us:
                 self.stop(reason, self.plan.spec.load.drain_s)
         self._recorder.forget("progress")
 
@@ -226,5 +230,5 @@ class Coordinator:
         for index, member in enumerate(self._members):
             member.heard_s += max(0, paused_s)  # this process's own pause is not the worker's silence
             if not member.ended and now_s - member.heard_s > _SILENT_WORKER_S:
-                member.ended, member.in_flight = True, 0
+                member.ended, member.in_flight, member.overdue = True, 0, 0
                 self._recorder.note({"problems": [f"worker {index} was lost, and its share of the load with it"]})

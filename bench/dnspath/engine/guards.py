@@ -73,7 +73,8 @@ class Guards:
         longest_s = float(np.max(batch.rows["latency_us"][failed], initial=0)) / 1e6
         self._ticks.append(_Tick(now_s, len(failed), int(failed.sum()), longest_s))
 
-    def reason_to_stop(self, now_s: float) -> str | None:
+    def reason_to_stop(self, now_s: float, overdue: int = 0) -> str | None:
+        """`overdue` lookups have been in flight for FAILING_FOR_S; a silent server can hold them far longer."""
         while self._ticks and self._ticks[0].time_s < now_s - FAILING_FOR_S:
             self._ticks.popleft()
         if self._watch_table and (fill := conntrack_fill()) and fill[0] > CONNTRACK_LIMIT_SHARE * fill[1]:
@@ -82,13 +83,14 @@ class Guards:
                 "--no-stop-on-conntrack goes on regardless"
             )
         failed, lookups = sum(tick.failed for tick in self._ticks), sum(tick.lookups for tick in self._ticks)
-        mostly_failed = failed >= _FEWEST_FAILURES and 2 * failed > lookups
-        if not mostly_failed:
+        if failed < _FEWEST_FAILURES or 2 * failed <= lookups:
             self._failing_since_s = None
         elif self._failing_since_s is None:
             # Lookups that time out have been failing since they began, not since they ended.
             failing = (tick for tick in self._ticks if 2 * tick.failed > tick.lookups)
             self._failing_since_s = min(tick.time_s - tick.longest_failure_s for tick in failing)
-        if self._watch_failures and self._failing_since_s and now_s - self._failing_since_s >= FAILING_FOR_S:
+        failing_long = self._failing_since_s is not None and now_s - self._failing_since_s >= FAILING_FOR_S
+        hanging = overdue >= _FEWEST_FAILURES and overdue + failed > lookups - failed
+        if self._watch_failures and (failing_long or hanging):
             return f"most lookups failed for {FAILING_FOR_S} s; --no-stop-on-failures goes on regardless"
         return None

@@ -46,9 +46,12 @@ class Session:
         self._began_s = 0.0
         self._interrupts = 0
         self._summary = ""
+        self._own_target = options.own_target(self._options)
+        self._given_run_time = self._options.run_time
+        self._settings_at_start: dict[str, Any] = {}
         self.worker: Worker | None = None
         if not isinstance(self._runner, MasterRunner):
-            self.worker = Worker(environment, *options.own_target(self._options))
+            self.worker = Worker(environment, self._own_target)
         if isinstance(self._runner, WorkerRunner):
             if self._options.processes:
                 linux.die_with_parent()
@@ -57,6 +60,8 @@ class Session:
             self._runner.register_message(protocol.READY, self._on_ready)
             self._runner.register_message(protocol.REPORT, self._on_report)
             environment.events.test_start.add_listener(self._on_test_start)
+            environment.events.spawning_complete.add_listener(self._warn_of_edits)
+            environment.events.test_stop.add_listener(self._forget_run_time)
             environment.events.quit.add_listener(self._print_summary)
         environment.events.test_stopping.add_listener(self._on_test_stopping)
         # Added after the runner's own, and `quitting` fires in reverse, so the drain comes before its goodbyes.
@@ -90,9 +95,18 @@ class Session:
     def _on_test_start(self, **_: Any) -> None:
         """Locust spawns its users when this returns."""
         self._began_s, self._coordinator = gevent.get_hub().loop.now(), None
+        self._settings_at_start = options.flags_of(self._options)
         self._conducting = gevent.spawn(self._conduct)
         while not self._conducting.dead and not (self._coordinator and self._coordinator.going.is_set()):
             gevent.sleep(0.005)
+
+    def _warn_of_edits(self, **_: Any) -> None:
+        if options.flags_of(self._options) != self._settings_at_start:
+            logger.warning("A run keeps the settings that it began with; stop the test and start it again")
+
+    def _forget_run_time(self, **_: Any) -> None:
+        """Locust would keep one from the web UI for a later run whose field is blank, but not stop that run."""
+        self._options.run_time = self._given_run_time
 
     def _conduct(self) -> None:
         try:
@@ -103,7 +117,7 @@ class Session:
             for note in settings.notes:
                 logger.info(note)
             run_dir = Path(plan.run_dir) if plan.run_dir else self._new_run(settings)
-            self._coordinator = Coordinator(self._runner, plan, run_dir, observe=settings.observe)
+            self._coordinator = Coordinator(self._runner, plan, run_dir, self._own_target, observe=settings.observe)
             self._coordinator.conduct()
             if settings.seal:
                 self._conclude(run_dir, settings.limits)

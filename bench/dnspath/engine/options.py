@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from locust.argument_parser import get_empty_argument_parser
 from pydantic import ValidationError
 
-from dnspath.engine.plan import LoadPlan
+from dnspath.engine.plan import LoadPlan, OwnTarget
 from dnspath.engine.target import parse_nameservers, read_resolv_conf
 from dnspath.errors import InputError
 from dnspath.scenario.fields import check_label
@@ -69,7 +69,9 @@ def add_arguments(parser: Any) -> None:
         parser.add_argument(flag, help=text, env_var=variable, include_in_web_ui=key in _IN_WEB_UI, **kind)
     # Whatever starts on one machine listens on loopback, unless the user says otherwise.
     parser.set_defaults(web_host="127.0.0.1")
-    if any(argument.startswith("--processes") for argument in sys.argv):
+    early = get_empty_argument_parser(add_help=False)
+    early.add_argument("--processes", env_var="LOCUST_PROCESSES")
+    if early.parse_known_args()[0].processes:
         parser.set_defaults(master_bind_host="127.0.0.1")
 
 
@@ -80,13 +82,12 @@ class _Join(argparse.Action):
         setattr(namespace, self.dest, ",".join(filter(None, (getattr(namespace, self.dest, ""), values))))
 
 
-def _flags(options: argparse.Namespace) -> dict[str, Any]:
+def flags_of(options: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(options, f"dnspath_{key}", "") for key in _IN_WEB_UI | _ELSEWHERE | _SWITCHES}
 
 
-def own_target(options: argparse.Namespace) -> tuple[str | None, tuple[str, ...]]:
-    """The text of the resolv.conf that this process was given, and its nameservers."""
-    flags = _flags(options)
+def own_target(options: argparse.Namespace) -> OwnTarget:
+    flags = flags_of(options)
     text = read_resolv_conf(Path(flags["resolv_conf"])) if flags["resolv_conf"] else None
     return text, parse_nameservers([flags["nameserver"]])
 
@@ -103,7 +104,7 @@ class Settings:
 
 def read_settings(options: argparse.Namespace, *, scheduled: bool) -> Settings:
     """`scheduled` is false when every user brings tasks of its own."""
-    flags = _flags(options)
+    flags = flags_of(options)
     if flags["plan"]:
         return Settings(LoadPlan.model_validate_json(Path(flags["plan"]).read_bytes()), None, {}, False, True)
     spec, notes = (_read_spec(Path(flags["run_spec"])), ()) if flags["run_spec"] else _spec_from_flags(flags)

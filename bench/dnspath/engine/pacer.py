@@ -24,6 +24,7 @@ _STARTS_WHEN_BEHIND = 48
 _BEHIND_S = 0.002
 _LATEST_START_S = 1.0  # later than this, a lookup is skipped, so that a pause here is not followed by a flood
 _END_GRACE_S = 0.1
+_LATE_SWEEP_S = 0.01
 _WINDOW = 64  # lookups kept in flight at `--rate max`, beside those that are stalling
 _NEVER = float("inf")
 
@@ -36,7 +37,8 @@ class Pacer:
     ) -> None:
         self.applications = Applications(loop, tally, target, spec.pod, spec.seed)
         self.end_s = _NEVER
-        self.done = self.stopped_early = False
+        self.done = self.stopped_early = self.cut_off = False
+        self._sweeps = [0, 0]  # on time, and late
         self._spec, self._loop, self._tally = spec, loop, tally
         self._worker, self._workers = worker, workers
         self._entries = entries(spec.names, spec.pod)
@@ -105,6 +107,7 @@ class Pacer:
         if self._waves:
             self._waves.read()
         if polled_s >= self._sweep_s:
+            self._sweeps[polled_s - self._sweep_s > _LATE_SWEEP_S] += 1
             shortcut.sweep(polled_s - SWEEP_S)
             if self._waves:
                 self._waves.sweep(polled_s - SWEEP_S)
@@ -199,8 +202,13 @@ class Pacer:
         self._wave_turn = first + count
         return self._users[first : first + count]
 
+    @property
+    def is_often_late(self) -> bool:
+        return self._sweeps[True] > 2 + 0.1 * sum(self._sweeps)
+
     def shut(self) -> None:
         self.done = True
+        self.cut_off = self.in_flight > 0 and self._drain_s < self._spec.load.drain_s
         if self._waves:
             self._waves.sweep(_NEVER)
         self.applications.shut()

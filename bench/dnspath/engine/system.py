@@ -15,12 +15,13 @@ from time import monotonic
 from typing import NamedTuple
 
 from dnspath import linux
-from dnspath.engine.sockets import Exhausted, unpatched
+from dnspath.engine.sockets import Exhausted, Sockets, unpatched
 from dnspath.errors import HarnessError, InputError
 from dnspath.resolver.machine import AAAA, A, Outcome, Result
 
 HOST_RESOLV_CONF = Path("/etc/resolv.conf")
 MAX_THREADS = 1024
+_DESCRIPTORS_PER_CALL = 4  # a socket for each nameserver, and a file
 _FAMILIES = {(A,): socket.AF_INET, (AAAA,): socket.AF_INET6, (A, AAAA): socket.AF_UNSPEC}
 _OUTCOMES = {socket.EAI_NONAME: Outcome.NXDOMAIN, socket.EAI_NODATA: Outcome.NODATA}
 
@@ -78,15 +79,19 @@ def adopt_resolv_conf(text: str) -> None:
 class Threads:
     """A pool that grows, so that a stalled call holds up no other. Call `finish_calls` when `descriptor` wakes."""
 
-    def __init__(self, pods: list[int], timeout_s: float, thread_lookups: int) -> None:
+    def __init__(self, sockets: Sockets, timeout_s: float, thread_lookups: int) -> None:
         self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.calls: dict[Callable[[Call | None], None], float] = {}  # under way, and since when
-        self._pods, self._timeout_s, self._thread_lookups = pods, timeout_s, thread_lookups
+        self._pods, self.timeout_s, self._thread_lookups = sockets.pods, timeout_s, thread_lookups
+        # The library would report a lack of descriptors as a failed lookup, so it must never meet one.
+        self._most_calls = (sockets.highest_descriptor - self.descriptor) // _DESCRIPTORS_PER_CALL
         self._threads = 0
         self._work: SimpleQueue[tuple[str, tuple[int, ...], int, Callable[[Call | None], None]] | None] = SimpleQueue()
         self._finished: deque[tuple[Callable[[Call | None], None], Call, bool]] = deque()
 
     def start(self, name: str, types: tuple[int, ...], pod: int, on_done: Callable[[Call | None], None]) -> None:
+        if len(self.calls) >= self._most_calls:
+            raise Exhausted("descriptors")
         if len(self.calls) >= self._threads:
             if self._threads >= MAX_THREADS:
                 raise Exhausted("threads")
@@ -104,7 +109,7 @@ class Threads:
             name, types, pod, on_done = work
             if self._pods:
                 linux.enter_network_namespace(self._pods[pod])
-            call = call_getaddrinfo(name, types, self._timeout_s)
+            call = call_getaddrinfo(name, types, self.timeout_s)
             # A thread that never stalled is as good as a new one.
             lookups, stalled = lookups + 1, stalled or call.stalled
             ending = stalled and lookups % self._thread_lookups == 0

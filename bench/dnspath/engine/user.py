@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Sequence
 from functools import lru_cache
 from time import monotonic
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import gevent
 from gevent.event import AsyncResult
 from locust import User
-from locust.exception import StopUser
+from locust.runners import STATE_CLEANUP, STATE_STOPPED
 from locust.user.task import LOCUST_STATE_STOPPING
 from pydantic import ValidationError
 
@@ -26,12 +27,15 @@ from dnspath.scenario.workload import Name
 
 
 class LookupResult(NamedTuple):
-    outcome: str  # as in the lookups table, or "not_started" if this machine ran out of sockets
+    outcome: str  # as in the lookups table, or "not_started" if the run is over or this machine ran out of sockets
     addresses: tuple[str, ...]
     failed: bool
     stalled: bool
     latency_ms: float
     queries: int | None
+
+
+_NOT_STARTED = LookupResult("not_started", (), True, False, 0, 0)
 
 
 @lru_cache(maxsize=4096)
@@ -59,38 +63,43 @@ class DnsUser(User):
     def follows_schedule(cls) -> bool:
         return cls.tasks == [DnsUser._follow_schedule]
 
-    def _join(self) -> tuple[Load, Application]:
+    def _join(self) -> tuple[Load, Application] | None:
+        """None if the run could not start, or this worker came too late for it."""
         worker = session_of(self.environment).worker
         if worker is None or worker.load is None:
-            self._wait_to_be_stopped()  # the run could not start, or this worker came too late for it
+            return None
         if self._application is None:
             self._application = worker.load.pacer.join(shares_schedule=self.follows_schedule())
+            self._chance = random.Random(f"{worker.load.spec.seed} {self._application.number}")
         return worker.load, self._application
 
     def _follow_schedule(self) -> None:
-        load, application = self._join()
-        try:
-            load.finished.wait()
-        finally:
-            load.pacer.leave(application)
+        if joined := self._join():
+            load, application = joined
+            try:
+                load.finished.wait()
+            finally:
+                load.pacer.leave(application)
         self._wait_to_be_stopped()
 
     def lookup(self, name: str, types: str = "both", expect: str | Sequence[str] | None = None) -> LookupResult:
         """One `getaddrinfo` call, recorded like any other. `types` and `expect` are as in a scenario's names."""
-        load, application = self._join()
-        profiles = list(load.spec.pod.profiles)
         wanted = _name(name, types, expect if expect is None or isinstance(expect, str) else tuple(expect))
-        entry = Entry.of(wanted, profiles[application.number % len(profiles)], load.spec.pod)
+        if joined := self._join():
+            joined[0].started.wait()
+        if not joined or joined[0].pacer.done or monotonic() >= joined[0].pacer.end_s:
+            self._wait_to_be_stopped()
+            return _NOT_STARTED
+        load, application = joined
+        load.has_tasks, profiles = True, load.spec.pod.profiles
+        entry = Entry.of(wanted, self._chance.choices(list(profiles), list(profiles.values()))[0], load.spec.pod)
         if entry.profile == "system":
             check_types(entry.types)
-        load.started.wait()
-        if load.pacer.done or monotonic() >= load.pacer.end_s:
-            self._wait_to_be_stopped()
         answer = AsyncResult()
 
         def listener(kind: Kind | None, result: Result | None, latency_s: float) -> None:
             if kind is None:
-                answer.set(LookupResult("not_started", (), True, False, 0, 0))
+                answer.set(_NOT_STARTED)
             else:
                 addresses = result.addresses if result else ()
                 answer.set(
@@ -103,8 +112,11 @@ class DnsUser(User):
         finished: LookupResult = answer.get()
         return finished
 
-    def _wait_to_be_stopped(self) -> NoReturn:
+    def _wait_to_be_stopped(self) -> None:
         """Locust counts its users, and is surprised by any that end by themselves."""
-        while self._state != LOCUST_STATE_STOPPING:
-            gevent.sleep(1)
-        raise StopUser
+        gevent.sleep(0.01)
+        while self._state != LOCUST_STATE_STOPPING and self.environment.runner.state not in (
+            STATE_CLEANUP,
+            STATE_STOPPED,
+        ):
+            gevent.sleep(0.25)

@@ -14,9 +14,10 @@ from locust.env import Environment
 from locust.runners import WorkerRunner
 
 from dnspath.engine import protocol, system
+from dnspath.engine.guards import FAILING_FOR_S
 from dnspath.engine.loop import SocketLoop
 from dnspath.engine.pacer import Pacer
-from dnspath.engine.plan import LoadPlan
+from dnspath.engine.plan import LoadPlan, OwnTarget
 from dnspath.engine.stats import Feed
 from dnspath.engine.tally import Tally
 from dnspath.engine.target import Target, find_target
@@ -41,6 +42,7 @@ class Load:
         self._watcher = gevent.get_hub().loop.io(self._loop.sockets.epoll.fileno(), _READ)
         self._drained = Event()
         self._crash: str | None = None
+        self.has_tasks = False  # their lookups are never due, so no lag shows when the loop is held up
         gc.collect()
         gc.freeze()  # a collection that walks every imported module would show up as latency
 
@@ -101,29 +103,34 @@ class Load:
             "batch": batch.to_bytes(),
             "queries": queries,
             "in_flight": self.pacer.in_flight,
+            "overdue": self.pacer.applications.waiting_since(time.monotonic() - FAILING_FOR_S),
             "facts": facts,
-            "problems": self._problems(),
+            "problems": self._problems(final=final),
             "stopped_early": self.pacer.stopped_early,
             "final": final,
         }
         runner.send_message(protocol.REPORT, report)
 
-    def _problems(self) -> list[str]:
+    def _problems(self, *, final: bool) -> list[str]:
         troubles = {
             "ran out of sockets or ports in the middle of lookups": self.pacer.applications.cut_short,
             "dropped replies because its own receive buffer was full": self._loop.receive_overflows,
+            "was told to stop before all its lookups had ended, and those count as failed": self.pacer.cut_off,
+            "fell behind: its users' tasks held up the socket loop, and that wait reads as latency": (
+                final and self.has_tasks and self.pacer.is_often_late
+            ),
         }
         crashes = [self._crash] if self._crash else []
         return crashes + [f"worker {self.index} {trouble}" for trouble, count in troubles.items() if count]
 
 
 class Worker:
-    """Answers the coordinator's messages. This process's own `resolv_conf` and `nameservers` win over the plan's."""
+    """Answers the coordinator's messages. This process's own target wins over the plan's."""
 
-    def __init__(self, environment: Environment, resolv_conf: str | None, nameservers: tuple[str, ...]) -> None:
+    def __init__(self, environment: Environment, own_target: OwnTarget) -> None:
         self.load: Load | None = None
         self._environment = environment
-        self._own = {"resolv_conf": resolv_conf, "nameservers": nameservers}
+        self._own = own_target
         assert environment.runner is not None
         environment.runner.register_message(protocol.PREPARE, self._on_prepare)
         environment.runner.register_message(protocol.GO, self._on_go)
@@ -149,8 +156,11 @@ class Worker:
     def _prepare(self, order: dict[str, Any]) -> Load:
         self.load = None
         plan = LoadPlan.model_validate_json(order["plan"])
-        if isinstance(self._environment.runner, WorkerRunner):
-            plan = plan.model_copy(update={key: value for key, value in self._own.items() if value})
+        # A forked worker has only inherited the master's flags, which the web UI may have changed since.
+        resolv_conf, nameservers = order["masters_own"]
+        if self._own != (resolv_conf, tuple(nameservers)):
+            own = {"resolv_conf": self._own[0], "nameservers": self._own[1]}
+            plan = plan.model_copy(update={key: value for key, value in own.items() if value})
         target = find_target(plan.spec, plan.resolv_conf, plan.nameservers)
         if "system" in target.profiles:
             system.adopt_resolv_conf(target.resolv_conf)

@@ -104,6 +104,9 @@ def _validate(values: Mapping[str, Any], place: Callable[[Location], str]) -> Sc
     for index, label in enumerate(labels):
         if label in labels[:index]:
             raise InputError(f"{place(('variants', index))}: {label!r} is there twice; give each its own name")
+    for index, own in enumerate(scenario.variants):
+        for key in own.pod.keys() & {key for key, steps in scenario.sweep if steps and key != "options"}:
+            raise InputError(f"{place(('variants', index, 'pod', key))}: is swept too; set it in one place")
     runs = scenario.repeat * len(labels) * math.prod(len(steps) or 1 for _, steps in scenario.sweep)
     if runs > MAX_RUNS:
         raise InputError(f"{place(('sweep',))}: makes {runs:,} runs, and the limit is {MAX_RUNS:,}; sweep fewer values")

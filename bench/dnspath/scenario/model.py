@@ -91,7 +91,7 @@ class Scenario(Section):
             wiring = BUILT_IN_VARIANTS[variant.base] if variant.base else {}
             settings["lab"] = overlay(overlay(_given(self.lab), wiring), variant.lab)
         for key, value in cell.items():
-            settings[SWEPT_SECTIONS[key]][key] = value
+            settings[SWEPT_SECTIONS[key]] = overlay(settings[SWEPT_SECTIONS[key]], {key: value})
         if isinstance(variant, Variant):
             settings["pod"] = overlay(settings["pod"], variant.pod)
         label = variant.name if isinstance(variant, Variant) else variant
@@ -114,9 +114,12 @@ def _given(section: Section) -> dict[str, Any]:
 
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings merge key by key; lists, plain values and a profile mix replace."""
+    """Mappings merge key by key; lists, plain values and a profile mix replace; resolv.conf options add up."""
     merged = dict(base)
     for key, value in changes.items():
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key != "profile"
-        merged[key] = overlay(merged[key], value) if nested else value
+        if key == "options" and merged.get(key):
+            merged[key] = [*as_list(as_words(merged[key])), *(as_list(as_words(value)) or ())]
+        else:
+            merged[key] = overlay(merged[key], value) if nested else value
     return merged

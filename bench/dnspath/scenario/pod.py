@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
-from dnspath.scenario.fields import Address, DomainName, Number, Seconds, Section, Whole, as_words, lower_case
+from dnspath.scenario.fields import Address, DomainName, Number, Seconds, Section, Whole, as_list, as_words, lower_case
 
 Profile = Literal["glibc", "musl", "musl-1.2.3", "go", "system"]
 DnsPolicy = Literal["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"]
@@ -17,7 +17,7 @@ Addresses = Annotated[tuple[Address, ...], BeforeValidator(as_words), Field(max_
 
 
 def _parse_profiles(value: Any) -> Any:
-    shares = value if isinstance(value, dict) else dict.fromkeys(map(str, as_words(value) or ()), 1)
+    shares = value if isinstance(value, dict) else dict.fromkeys(map(str, as_list(as_words(value)) or ()), 1)
     for name in shares:
         if lower_case(name) not in get_args(Profile):
             raise ValueError(f"{name!r} is not a profile; choose from {', '.join(get_args(Profile))}")
