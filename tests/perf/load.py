@@ -49,12 +49,13 @@ def sockets(rig):
 def reuse(rig):
     (queries := rig.folder / "queries.txt").write_text(f"{NAME} A\n{NAME} AAAA\n")
 
-    def dnsperf():
-        printed = rig.peer(program("dnsperf"), "-s", rig.nameserver, "-d", queries, "-l", SECONDS, "-q", 256)
+    def dnsperf(outstanding):
+        printed = rig.peer(program("dnsperf"), "-s", rig.nameserver, "-d", queries, "-l", SECONDS, "-q", outstanding)
         return float(re.search(r"Queries per second:\s+([\d.]+)", printed)[1])
 
-    ours, theirs = medians(lambda: 2 * flat_out(rig, "--reuse-sockets"), dnsperf)
-    yield ratio_row("reused sockets: queries/s against dnsperf", ours, theirs, 1.1)
+    # dnsperf's default, and as many as dnspath keeps in flight; the better of the two counts.
+    ours, *theirs = medians(lambda: 2 * flat_out(rig, "--reuse-sockets"), lambda: dnsperf(100), lambda: dnsperf(256))
+    yield ratio_row("reused sockets: queries/s against dnsperf", ours, max(theirs), 1.1)
 
 
 def offered(rig):
