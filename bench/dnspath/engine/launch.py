@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
 import site
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 from dnspath.engine.plan import LoadPlan
@@ -19,6 +15,7 @@ from dnspath.engine.target import find_target
 from dnspath.errors import HarnessError, InputError
 from dnspath.results.layout import LOGS
 from dnspath.results.recorder import read_load_facts
+from dnspath.signals import on_stop_signals
 
 LOCUSTFILE = Path(__file__).with_name("locustfile.py")
 _LAST_WORDS_LINES = 8
@@ -47,7 +44,8 @@ def run_load(plan: LoadPlan) -> None:
             pass_fds=[int(Path(pod).name) for pod in plan.pods if pod.startswith("/proc/self/fd/")],
             start_new_session=True,
         )
-        with _signals_passed_to(process) as signals:
+        signals: list[int] = []
+        with on_stop_signals(process.send_signal), on_stop_signals(signals.append):
             code = process.wait()
     facts = read_load_facts(run_dir)
     if error := facts.get("error"):
@@ -75,20 +73,3 @@ def _environment(home: str) -> dict[str, str]:
     }
     # Python finds `pip install --user` packages through HOME, so that is settled before HOME hides ~/.locust.conf.
     return {"PYTHONUSERBASE": site.getuserbase(), **inherited, "HOME": home, "OPENBLAS_NUM_THREADS": "1"}
-
-
-@contextlib.contextmanager
-def _signals_passed_to(process: subprocess.Popen[bytes]) -> Iterator[list[int]]:
-    received: list[int] = []
-
-    def pass_on(number: int, _: object) -> None:
-        received.append(number)
-        process.send_signal(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

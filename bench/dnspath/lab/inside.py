@@ -14,14 +14,14 @@ from pyroute2 import NetlinkError
 from dnspath.errors import HarnessError, InputError
 from dnspath.lab.blueprint import Blueprint
 from dnspath.lab.etc import hide_host_resolvers, use_resolv_conf
-from dnspath.lab.job import Job, came_from_terminal, on_stop_signals
+from dnspath.lab.job import Job, came_from_terminal
 from dnspath.lab.network import raise_loopback
-from dnspath.lab.sandbox import STOP_SIGNALS
 from dnspath.lab.site import Site
 from dnspath.lab.timeline import Timeline
 from dnspath.lab.topology import CLIENT_NODE
 from dnspath.results.layout import LOGS
 from dnspath.results.recorder import now_us
+from dnspath.signals import STOP_SIGNALS, on_stop_signals
 
 
 def run_job(job: Job, folder: Path) -> int:

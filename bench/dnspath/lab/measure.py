@@ -11,8 +11,9 @@ from pathlib import Path
 
 from dnspath.errors import DnspathError, HarnessError
 from dnspath.lab.blueprint import Blueprint
-from dnspath.lab.job import Job, came_from_terminal, on_stop_signals
+from dnspath.lab.job import Job, came_from_terminal
 from dnspath.scenario.model import RunSpec
+from dnspath.signals import on_stop_signals
 
 
 def check(specs: Iterable[RunSpec]) -> None:

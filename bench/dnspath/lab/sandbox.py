@@ -20,8 +20,8 @@ from pathlib import Path
 
 from dnspath import linux
 from dnspath.errors import DnspathError, HarnessError
+from dnspath.signals import STOP_SIGNALS
 
-STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 HOSTNAME = "lab"
 _PARENT_DIED = signal.SIGUSR1
 _AWAITED = {*STOP_SIGNALS, signal.SIGHUP, signal.SIGCHLD, _PARENT_DIED}
