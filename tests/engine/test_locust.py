@@ -197,7 +197,6 @@ def test_remote_workers_with_no_shared_folder(tmp_path):
         *LOCUST,
         "-f",
         LOCUSTFILE,
-        SERVER,
         "--headless",
         "--master",
         "--expect-workers",

@@ -129,7 +129,7 @@ def test_upstream_limits(tmp_path):
     assert dotted.dropped("upstream-limit") < limited.dropped("upstream-limit") / 3
 
     slower = {"faults": {"delay": {"by": "1.5s"}}}
-    few, many = (make(variant, lab=slower, pod={"options": []}) for variant in ("slots-150", "slots-1500"))
+    few, many = (make(variant, lab=slower, pod={"options": ["timeout:5"]}) for variant in ("slots-150", "slots-1500"))
     assert few.failed > few.lookups / 10 and not few.stalled
     assert_healthy(many)
 

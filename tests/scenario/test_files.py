@@ -157,7 +157,7 @@ def test_flags_win_over_the_file_and_end_its_sweep(load):
 
 
 def test_options_add_up_so_that_variants_differ_only_as_meant(load):
-    load("pod: {options: edns0}\nvariants: [direct, {name: tcp, pod: {options: [use-vc]}}]")
+    load("pod: {options: edns0 timeout:3}\nvariants: [direct, {name: tcp, pod: {options: [use-vc]}}]")
     scenario, _ = scenario_from_flags(str(load.folder / "mine.yaml"), {"options": ["timeout:1"]})
     options = [spec.pod.options for spec in scenario.run_specs(scenario.variants)]
     assert options == [("edns0", "timeout:1"), ("edns0", "timeout:1", "use-vc")]

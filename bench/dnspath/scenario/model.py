@@ -119,7 +119,8 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     for key, value in changes.items():
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key != "profile"
         if key == "options" and merged.get(key):
-            merged[key] = [*as_list(as_words(merged[key])), *(as_list(as_words(value)) or ())]
+            options = [*as_list(as_words(merged[key])), *(as_list(as_words(value)) or ())]
+            merged[key] = list({str(option).partition(":")[0]: option for option in options}.values())
         else:
             merged[key] = overlay(merged[key], value) if nested else value
     return merged
