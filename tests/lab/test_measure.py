@@ -56,7 +56,7 @@ def test_lost_packets_equal_the_labs_drop_count(tmp_path, variant, lab, sources)
 
 def test_the_node_local_cache_keeps_udp_off_the_link_and_out_of_conntrack(tmp_path):
     lab = {**EMBEDDED, "cache": {"server": "embedded"}, "faults": {"loss": {"share": "100%", "protocol": "udp"}}}
-    run = Run(tmp_path, variant="nodelocal", lab=lab, pod={"options": []})
+    run = Run(tmp_path, variant="nodelocal", lab=lab, pod={"options": ["timeout:5"]})
     cache = run.server("cache")
     assert (run.stalled, run.failed, run.dropped("loss"), run.capture["unanswered"]) == (0, 0, 0, 0)
     assert 0 < run.conntrack["peak_entries"] < 10
@@ -77,7 +77,11 @@ def test_the_node_local_cache_keeps_udp_off_the_link_and_out_of_conntrack(tmp_pa
 )
 def test_real_caches_in_front_of_real_coredns(tmp_path, real_servers, variant, kind, tracked, lab):
     run = Run(
-        tmp_path, variant=variant, lab={**lab, "faults": NO_LOSS}, pod={"options": []}, load={"rate": 50, "duration": 2}
+        tmp_path,
+        variant=variant,
+        lab={**lab, "faults": NO_LOSS},
+        pod={"options": ["timeout:5"]},
+        load={"rate": 50, "duration": 2},
     )
     cache = run.server("cache")
     assert (cache["kind"], run.server("dns-1")["kind"], run.failed) == (kind, "coredns", 0)
@@ -134,13 +138,15 @@ def test_faults_keep_their_times_and_servers_leave_out_the_warm_up(tmp_path):
 def test_a_frozen_server_delays_lookups_and_loses_none(tmp_path):
     faults = {**NO_LOSS, "freeze": {"server": "dns-1", "start": 0.5, "end": 1.5}}
     load = {"duration": 2, "arrivals": "even"}
-    run = Run(tmp_path, variant="replica", pod={"options": []}, lab={**EMBEDDED, "faults": faults}, load=load)
+    run = Run(
+        tmp_path, variant="replica", pod={"options": ["timeout:5"]}, lab={**EMBEDDED, "faults": faults}, load=load
+    )
     assert (run.lookups, run.failed, run.capture["unanswered"]) == (200, 0, 0) and run.slow > 20
 
 
 @slow
 def test_real_getaddrinfo_on_the_nodes_network_meets_a_wildcard(tmp_path):
-    pod = {"profile": "system", "host_network": True, "dns_policy": "ClusterFirstWithHostNet", "options": []}
+    pod = {"profile": "system", "host_network": True, "dns_policy": "ClusterFirstWithHostNet", "options": ["timeout:5"]}
     lab = {"node_search": "corp.example", "upstream": {"records": "*.corp.example A 203.0.113.9"}, "faults": NO_LOSS}
     run = Run(tmp_path, names=["cart", "api.example.com"], pod=pod, lab={**EMBEDDED, **lab})
     assert set(run.of_class("external").outcome) == {"wrong_address"} and not run.of_class("service").failed.any()
