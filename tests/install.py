@@ -28,7 +28,20 @@ def check(requirement, folder, *, borrow_libraries):
         (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert run(python, "-c", "import dnspath; print(dnspath.__file__)", cwd=folder).startswith(str(folder))
     isolated = [python, ROOT / "tests" / "support" / "isolation.py"]
-    run(*isolated, command, "compare", "--variant", "nodelocal", "--duration", 1, "--out", "runs", cwd=folder)
+    run(
+        *isolated,
+        command,
+        "compare",
+        "--variant",
+        "nodelocal",
+        "--rate",
+        500,
+        "--duration",
+        1,
+        "--out",
+        "runs",
+        cwd=folder,
+    )
     (figures,) = json.loads(run(command, "summary", "runs", "--json", cwd=folder))["runs"]
     assert (figures["lookups"], figures["complete"]) == (500, True), figures
     assert (folder / "runs" / "report.html").exists()
