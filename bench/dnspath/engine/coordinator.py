@@ -20,13 +20,14 @@ from locust.runners import MasterRunner, Runner
 from dnspath.engine import protocol
 from dnspath.engine.guards import Guards, projection
 from dnspath.engine.plan import LoadPlan, OwnTarget
+from dnspath.engine.scribe import Scribe
 from dnspath.engine.target import Target
 from dnspath.engine.usage import network_identity
 from dnspath.errors import DnspathError, HarnessError, InputError
 from dnspath.observe.launch import Observers
 from dnspath.observe.table import conntrack_fill
 from dnspath.results.batch import read_batches
-from dnspath.results.recorder import LOAD_WRITER, Recorder, now_us
+from dnspath.results.recorder import now_us
 
 _LEAD_S = 0.25  # between the word to go and the first lookup, for users to spawn and observers to read the window
 _READY_WITHIN_S = 60
@@ -54,7 +55,7 @@ class Coordinator:
         self.going = Event()
         self._runner, self._own_target = runner, own_target
         self._observe = observe and plan.spec.lab is None
-        self._recorder = Recorder(run_dir, LOAD_WRITER)
+        self._recorder = Scribe(run_dir)
         self._observers = Observers(run_dir)
         self._guards = Guards(plan.spec)
         self._progress: Counter[str] = Counter()
@@ -171,7 +172,6 @@ class Coordinator:
         member.heard_s, member.in_flight, member.overdue = time.monotonic(), report["in_flight"], report["overdue"]
         facts: dict[str, Any] = {"workers": {str(index): report["facts"]}, "problems": report["problems"]}
         if report["final"]:
-            member.ended = True
             facts["writers"] = {f"worker {index}": {"finished": True}}
             if report["stopped_early"] and not self._stop_order:
                 # A signal to the whole process group reaches workers first, so let the coordinator's own arrive.
@@ -185,6 +185,7 @@ class Coordinator:
             self._progress.update(
                 lookups=len(batch.rows), **{key: int(batch.column(key).sum()) for key in ("stalled", "failed")}
             )
+        member.ended |= report["final"]  # only now, since the run ends on it and the writes above yield
 
     def _note_early_worker(self, index: int) -> None:
         if not self._stop_order:
@@ -195,14 +196,15 @@ class Coordinator:
         self._stop_order = (reason, drain_s)
         if not self._start_us or all(member.ended for member in self._members):
             return
-        self._recorder.note({"told_to_stop": reason})
         for member in self._members:
             if not member.ended:
                 self._runner.send_message(protocol.STOP, {"drain_s": drain_s}, member.client_id)
+        facts: dict[str, Any] = {"told_to_stop": reason}
         if now_us() < self._end_us:
             self._end_us = max(now_us(), self._start_us)
-            self._recorder.note({"stopped": reason, "window": {"end_us": self._end_us}})
+            facts |= {"stopped": reason, "window": {"end_us": self._end_us}}
             logger.warning("Stopping: %s", reason)
+        self._recorder.note(facts)
 
     def _watch(self) -> None:
         checked_s = logged_s = time.monotonic()

@@ -6,6 +6,7 @@ import _socket
 import contextlib
 import ctypes
 import errno
+import fcntl
 import functools
 import itertools
 import os
@@ -24,6 +25,7 @@ _SO_MEMINFO = 55
 _DATAGRAM = int(socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
 _READABLE = select.EPOLLIN
 _TIMER_ABSOLUTE = 1
+_EXPECTED_DESCRIPTORS = 32_000
 _SPARE_DESCRIPTORS = 32  # so that results can still be written when lookups have taken the rest
 
 _OWN_TROUBLE = {
@@ -62,6 +64,9 @@ class Sockets:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         self.highest_descriptor = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
+        # With a second thread, each growth of the descriptor table pauses the process for milliseconds.
+        with open(os.devnull) as any_file, contextlib.suppress(OSError):
+            os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD, min(self.highest_descriptor, _EXPECTED_DESCRIPTORS)))
         self.epoll: select.epoll = unpatched("select", "epoll")()
         self.pods = [os.open(path, os.O_RDONLY) for path in pods]
         self.current_pod = -1 if pods else 0
