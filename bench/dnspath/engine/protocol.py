@@ -10,5 +10,5 @@ REPORT = "dnspath_report"  # lookups since the last one; the final one says so
 STOP = "dnspath_stop"  # end the schedule, and drain for at most so long
 
 INTERRUPTED = "it was interrupted"  # the reason for a stop by a signal
-REPORT_EVERY_S = 0.25
+REPORT_EVERY_S = 0.5
 SIGNAL_DRAIN_S = 12.0  # two default timeouts, and still time to seal within a pod's 30 s of grace

@@ -19,11 +19,11 @@ def now_us() -> int:
     return time.time_ns() // 1000
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, *, indent: int | None = 1) -> None:
     """A reader sees the old file or the new one, never half of one."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        unfinished.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n")
+        unfinished.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n")
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
@@ -59,7 +59,7 @@ class Recorder:
         """Merges `facts` into the run's manifest."""
         merge_facts(self._facts, facts)
         try:
-            write_json(self._parts / f"facts.{self._stem}.json", self._facts)
+            write_json(self._parts / f"facts.{self._stem}.json", self._facts, indent=None)  # several times faster
         except OSError as error:
             self.error = self.error or error
 
