@@ -99,7 +99,8 @@ class Pacer:
         self._drain_s = min(self._drain_s, now_s - self.end_s + drain_s)
         self._alarm.set(now_s)
 
-    def turn(self) -> None:
+    def turn(self) -> int:
+        """Returns how many sockets were ready."""
         loop, shortcut = self._loop, self.applications.shortcut
         polled_s = monotonic()
         events = loop.sockets.epoll.poll(0, MAX_EVENTS)
@@ -122,6 +123,7 @@ class Pacer:
         if self._waves and self._waves.in_flight:
             next_due_s = min(next_due_s, polled_s + waves.READ_EVERY_S)
         self._alarm.set(min(next_due_s, self._sweep_s, loop.next_deadline_s()))
+        return len(events)
 
     def _next_chunk(self) -> None:
         chunk = next((chunk for chunk in self._chunks if len(chunk.due_us)), None)
@@ -159,7 +161,7 @@ class Pacer:
         if self._waves and self._waves.usable:
             count = waves.LARGEST if self._busy() <= waves.LARGEST else 0
         else:
-            count = max(0, _WINDOW - self._busy())
+            count = _WINDOW - busy if (busy := self._busy()) <= _WINDOW // 2 else 0  # each start has a fixed cost
         if strained:
             count = 1  # so that what ran out is counted
         if not count:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _socket
 import itertools
 from collections.abc import Callable, Iterable
+from os import read, write
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from dnspath.engine.courses import Courses, Edge, Step
 from dnspath.engine.loop import SocketLoop
 from dnspath.engine.replay import PastStep
 from dnspath.engine.sockets import clear_error_queue
-from dnspath.engine.tally import Tally
+from dnspath.engine.tally import Tally, pack_row
 
 if TYPE_CHECKING:
     from dnspath.engine.applications import Application
@@ -52,26 +53,26 @@ class Shortcut:
                     self._give_up(step, due_s, application, past, None)
                     continue
             sock = ready.pop()
-            ids = next_ids()
+            descriptor, ids = sock.fileno(), next_ids()
             sent_s = monotonic()
             sent = 0
             try:
-                sock.send(ids[0] + step.first)
+                write(descriptor, ids[0] + step.first)
                 if step.second:
                     sent = 1
                     try:
-                        sock.send(ids[1] + step.second)
+                        write(descriptor, ids[1] + step.second)
                     except OSError:
-                        sock.send(ids[1] + step.second)  # as in Lookup.send
+                        write(descriptor, ids[1] + step.second)  # as in Lookup.send
             except OSError as error:
                 clear_error_queue(sock)
                 past += ((step, ids, sent_s, ((monotonic(), error.errno),)),)
                 self._give_up(step, due_s, application, past, sock, last_sent=sent)
             else:
-                flights[sock.fileno()] = (step, sock, ids, sent_s, due_s, application, past, ())
+                flights[descriptor] = (step, sock, ids, sent_s, due_s, application, past, ())
 
     def serve(self, events: Iterable[tuple[int, int]]) -> None:
-        take, record, trace_above_s = self.flights.pop, self._tally.rows.extend, self._tally.trace_above_s
+        take, rows, trace_above_s = self.flights.pop, self._tally.rows, self._tally.trace_above_s
         reuse_sockets = self._loop.reuse_sockets
         going_on: list[Start] = []
         for descriptor, _ in events:
@@ -82,8 +83,8 @@ class Shortcut:
             step, sock, ids, sent_s, due_s, application, past, half = flight
             first: Any = None
             try:
-                first = half[0][1] if half else sock.recv(65535)
-                second = sock.recv(65535) if step.second else None
+                first = half[0][1] if half else read(descriptor, 65535)
+                second = read(descriptor, 65535) if step.second else None
             except OSError as error:
                 self._pause(descriptor, flight, first, error)
                 continue
@@ -93,7 +94,7 @@ class Shortcut:
                 edge = self.courses.follow(step, ids, first, second)
             start_s = past[0][2] if past else sent_s
             if edge is not None and edge.step is None and now_s - start_s <= trace_above_s:
-                record((due_s, start_s, now_s, application.number, edge.kind))
+                rows += pack_row(due_s, start_s, now_s, application.number, edge.kind)
             else:
                 past += ((step, ids, sent_s, (half[0] if half else (now_s, first), (now_s, second))),)
                 if edge is None or edge.step is None:  # unknown, or one of the slowest, whose queries are kept

@@ -8,13 +8,14 @@ import ctypes
 import errno
 import fcntl
 import functools
-import itertools
 import os
 import resource
 import select
 import socket
 import sys
+from collections import deque
 from collections.abc import Sequence
+from itertools import repeat, starmap
 from typing import Any
 
 from dnspath import linux
@@ -25,6 +26,7 @@ _SO_MEMINFO = 55
 _DATAGRAM = int(socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
 _READABLE = select.EPOLLIN
 _TIMER_ABSOLUTE = 1
+_exhaust = deque[object](maxlen=0).extend  # runs a `map` with no bytecode for each item
 _EXPECTED_DESCRIPTORS = 32_000
 _SPARE_DESCRIPTORS = 32  # so that results can still be written when lookups have taken the rest
 
@@ -113,14 +115,11 @@ class Sockets:
         family, address, register = family_of(server), socket_address(server), self.epoll.register
         made: list[_socket.socket] = []
         try:
-            made += itertools.starmap(_socket.socket, itertools.repeat((family, _DATAGRAM), count))
+            made += starmap(_socket.socket, repeat((family, _DATAGRAM), count))
             for level, option, value in self.options(family, all_errors=all_errors):
-                for sock in made:
-                    sock.setsockopt(level, option, value)
-            for sock in made:
-                sock.connect(address)
-            for sock in made:
-                register(sock.fileno(), _READABLE)
+                _exhaust(map(_socket.socket.setsockopt, made, repeat(level), repeat(option), repeat(value)))
+            _exhaust(map(_socket.socket.connect, made, repeat(address)))
+            _exhaust(map(register, map(_socket.socket.fileno, made), repeat(_READABLE)))
             if made[-1].fileno() <= self.highest_descriptor:
                 return made
         except OSError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import struct
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from dnspath.engine.trace import Sent, describe
 from dnspath.results.batch import ROW, Batch, Kind
 
 FIELDS = 5  # of a row: due_s, start_s, end_s, user, kind
+_ROW = struct.Struct(f"{FIELDS}d")
+pack_row = _ROW.pack
 _SLOWEST_TRACED = 20
 _TRACES_PER_BATCH = 2000  # past that, only stalled lookups keep their queries
 
@@ -22,7 +25,7 @@ class Tally:
     """Times are on the monotonic clock until they are taken."""
 
     def __init__(self, worker: int, warmup_s: float) -> None:
-        self.rows: list[float] = []  # flat, because that is the cheapest to add to and to convert
+        self.rows = bytearray()  # packed, which is the cheapest to add to and to convert
         self.trace_above_s = 0.0
         self.not_started: Counter[str] = Counter()
         self.recorded = 0  # lookups due after the warm-up
@@ -55,14 +58,14 @@ class Tally:
         if kind.stalled or among_slowest or (notable and self._traces < _TRACES_PER_BATCH):
             self._trace(sent)
         number = self._passing_kinds.setdefault(kind, -1 - len(self._passing_kinds))
-        self.rows.extend((due_s, start_s, end_s, user, number))
+        self.rows += pack_row(due_s, start_s, end_s, user, number)
 
     def add_block(self, rows: NDArray[np.float64]) -> None:
         self._blocks.append(rows)
 
     def _trace(self, sent: Sequence[Sent]) -> None:
         self._traces += 1
-        identity = {"worker": self._worker, "lookup": self._batched + len(self.rows) // FIELDS}
+        identity = {"worker": self._worker, "lookup": self._batched + len(self.rows) // _ROW.size}
         offset_s = self._start_us / 1e6 - self._start_s
         self._queries.extend(identity | describe(query, offset_s)._asdict() for query in sent)
 
@@ -73,7 +76,7 @@ class Tally:
 
     def take(self) -> tuple[Batch, list[dict[str, Any]]]:
         """The lookups since the last call, and rows for the `queries` table."""
-        values = np.concatenate([np.array(self.rows, np.float64).reshape(-1, FIELDS), *self._blocks])
+        values = np.concatenate([np.frombuffer(bytes(self.rows)).reshape(-1, FIELDS), *self._blocks])
         self.rows.clear()
         self._blocks.clear()
         due_us, start_us, end_us = np.rint((values[:, :3] - self._start_s) * 1e6).astype(np.int64).T

@@ -25,6 +25,7 @@ from dnspath.engine.usage import Usage, network_identity
 from dnspath.errors import DnspathError
 
 _READ = 1  # gevent's flag for an io watcher
+_BUSY_EVENTS, _SPIN_S = 32, 0.003
 _CLOCKS_AGREE_WITHIN_S = 0.2
 
 
@@ -40,6 +41,7 @@ class Load:
         self._tally = Tally(self.index, plan.spec.load.warmup_s)
         self.pacer = Pacer(plan.spec, target, self._loop, self._tally, self.index, order["workers"])
         self._watcher = gevent.get_hub().loop.io(self._loop.sockets.epoll.fileno(), _READ)
+        self._spinner, self._spin_until_s = gevent.get_hub().loop.idle(), 0.0
         self._drained = Event()
         self._crash: str | None = None
         self.has_tasks = False  # their lookups are never due, so no lag shows when the loop is held up
@@ -61,20 +63,34 @@ class Load:
 
     def _turn(self) -> None:
         try:
-            self.pacer.turn()
+            self._choose_waker(self.pacer.turn())
         except Exception as error:
             self._crash = f"worker {self.index} crashed: {error!r}"
             raise
         finally:
             if self.pacer.done or self._crash:
                 self._watcher.stop()
+                self._spinner.stop()
                 self._drained.set()
+
+    def _choose_waker(self, events: int) -> None:
+        """While gevent watches the loop's epoll, the kernel checks each new socket for a cycle. So a busy loop spins."""
+        if events >= _BUSY_EVENTS:
+            if not self._spin_until_s:
+                self._watcher.stop()
+                self._spinner.start(self._turn)
+            self._spin_until_s = time.monotonic() + _SPIN_S
+        elif self._spin_until_s and time.monotonic() > self._spin_until_s:
+            self._spin_until_s = 0.0
+            self._spinner.stop()
+            self._watcher.start(self._turn)
 
     def _report_until_drained(self) -> None:
         feed = Feed(self._environment)
         while not self._drained.wait(protocol.REPORT_EVERY_S):
             self._report(feed, final=False)
         self._watcher.close()
+        self._spinner.close()
         self.pacer.shut()
         self._report(feed, final=True)
         self.finished.set()
