@@ -1,5 +1,8 @@
 """Every test runs in a network namespace with only loopback, no route out and a resolv.conf of its own."""
 
+import os
+import tempfile
+
 from hypothesis import settings
 
 from tests.support.isolation import isolate
@@ -9,4 +12,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    if os.geteuid():  # in a user namespace pytest would take this user for root, and go for root's folder
+        os.makedirs(folder := f"{tempfile.gettempdir()}/dnspath-tests-{os.geteuid()}", 0o700, exist_ok=True)
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", folder)
     isolate()  # again in each xdist worker, so that they can all listen on port 53

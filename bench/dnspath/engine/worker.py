@@ -74,7 +74,7 @@ class Load:
                 self._drained.set()
 
     def _choose_waker(self, events: int) -> None:
-        """While gevent watches the loop's epoll, the kernel checks each new socket for a cycle. So a busy loop spins."""
+        """While gevent watches the epoll, the kernel checks each new socket for a cycle. So a busy loop spins."""
         if events >= _BUSY_EVENTS:
             if not self._spin_until_s:
                 self._watcher.stop()
