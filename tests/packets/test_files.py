@@ -232,7 +232,8 @@ def test_packets_captured_twice_get_a_warning_whose_advice_works(tmp_path):
 @pytest.mark.parametrize(("keep", "responses"), [("port 53", 0), (TCPDUMP_FILTER, 1)])
 def test_the_advised_filter_keeps_a_fragmented_reply(tmp_path, keep, responses):
     whole = pcap_bytes([(0, LOST.query()), *((0.1, piece) for piece in fragment(LOST.reply(addresses=200), 1200))])
-    command = [need("tcpdump"), "-r", "-", "-w", "-", keep]
+    # As root, tcpdump changes its user, which the root of a user namespace cannot do.
+    command = [need("unshare"), "--user", need("tcpdump"), "-r", "-", "-w", "-", keep]
     found = read(tmp_path, subprocess.run(command, input=whole, capture_output=True, check=True).stdout)
     assert found["responses"] == responses
     assert any(TCPDUMP_FILTER in note for note in found["notes"]) == (not responses)
