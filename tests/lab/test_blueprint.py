@@ -80,6 +80,10 @@ def test_kubelet_composes_the_pods_file(variant, nameservers):
     assert "search shop.svc.cluster.local svc.cluster.local cluster.local corp.example\n" in made.resolv_conf
 
 
+def test_a_cache_laid_on_a_variant_without_one_is_asked():
+    assert blueprint("masquerade", lab={"cache": True}).nameservers == ["198.18.0.1"]
+
+
 @pytest.mark.parametrize("ipv6", [False, True])
 def test_no_address_is_public_or_link_local(ipv6):
     topology = plan_topology(Cluster(ipv6=ipv6, vxlan=True, cache=True, pods=64))
@@ -92,6 +96,8 @@ def test_no_address_is_public_or_link_local(ipv6):
     ("changes", "words"),
     [
         ({"lab": {"nameservers": "cache"}}, "names the cache, and there is none"),
+        ({"lab": {"nameservers": "service", "cache": True}}, "no pod would ask it"),
+        ({"lab": {"faults": {"loss": {"at": "node"}}}, "pod": {"host_network": True}}, "has no hop to its node"),
         ({"lab": {"masquerade": {"except": "fd00::/8"}}}, "wrong family"),
         ({"lab": {"faults": {"restart": "cache"}}}, "there is no 'cache'; choose from upstream, dns-1, dns-2"),
         ({"lab": {"faults": {"replica-dies": True}, "cluster_dns": {"replicas": 1}}}, "needs another replica"),

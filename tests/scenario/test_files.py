@@ -58,6 +58,7 @@ def test_a_scenario_is_read_whole(load):
         "---\n" + CLEAN + "---\n",
         CLEAN.replace("musl", "MUSL").replace("direct", "Direct").replace("types: A", "types: a"),
         CLEAN.replace("250", '"250/s"').replace("[direct, nodelocal]", "direct, nodelocal") + "lab:\n",
+        CLEAN + "lab:\n  faults:\n    # loss: 1%\n",
     ],
 )
 def test_a_file_as_people_save_it_reads_the_same(load, saved):
@@ -78,6 +79,12 @@ def test_a_file_as_people_save_it_reads_the_same(load, saved):
         ("250", "1,000", "line 6: load.rate: '1,000' is not a rate"),
         ("250", ".nan", "line 6: load.rate: '.nan' is not a rate"),
         ("1m30s", "1:30", "line 7: load.duration: '1:30' is not a duration"),
+        ("weight: 3", "weight:3", "line 10: `weight:3` has no value; inside { }, a colon needs a space"),
+        ("weight: 3", "weight: 1,000", "line 10: `000` has no value"),
+        ("# A comment", "lab: {faults: {loss: 0,3%}}", "line 1: `3%` has no value"),
+        ("# A comment", "lab:\n  faults:\n    race:", "line 3: `race` has no value; give it one"),
+        ("rate: 250", "rate:", "line 6: `rate` has no value"),
+        ("# A comment", "sweep: {ndots: [1, 2, '1']}", "line 1: sweep.ndots: 1 is there twice"),
         ("# A comment", "rate: 5", "line 1: rate: belongs under `load:`"),
         ("- web", "- web..shop", "line 9: names.name: 'web..shop' is not a host name"),
         ("- web", "- https://web/", "line 9: names.name: 'https://web/' is not a host name"),
@@ -161,6 +168,17 @@ def test_options_add_up_so_that_variants_differ_only_as_meant(load):
     scenario, _ = scenario_from_flags(str(load.folder / "mine.yaml"), {"options": ["timeout:1"]})
     options = [spec.pod.options for spec in scenario.run_specs(scenario.variants)]
     assert options == [("edns0", "timeout:1"), ("edns0", "timeout:1", "use-vc")]
+
+
+def test_a_variant_keeps_what_it_does_not_change(load):
+    scenario = load(
+        "lab: {faults: {loss: {share: 1%, burst: 8}, slow: {kind: delay, at: upstream, by: 1ms}}}\n"
+        "variants: [{name: DNSmasq, lab: {cache: true, faults: {loss: 2%, slow: 5ms}}}]"
+    )
+    lab = scenario.run_specs(scenario.variants)[0].lab
+    loss, slow = lab.faults.values()
+    assert (loss.share, loss.burst, slow.at, slow.by_s) == (0.02, 8, "upstream", 0.005)
+    assert (lab.cache.server, lab.cache.size) == (("dnsmasq",), 1000)
 
 
 def test_a_name_list_shares_its_entrys_weight(load):

@@ -13,7 +13,7 @@ from dnspath.lab.names import Records
 from dnspath.lab.topology import CLIENT_NODE, DNS_NODE, NODES, STUB, UPLINK, UPSTREAM, plan_topology, towards
 from dnspath.resolver.kubelet import pod_resolv_conf, read_node_file
 from dnspath.scenario.cluster import Cluster
-from dnspath.scenario.faults import FullConntrack, ReplicaDies, ServerFault
+from dnspath.scenario.faults import FullConntrack, HopFault, ReplicaDies, ServerFault
 from dnspath.scenario.model import RunSpec
 from dnspath.scenario.pod import Pod
 from dnspath.scenario.servers import CacheSettings
@@ -125,6 +125,8 @@ class Blueprint:
         cluster = self.cluster
         if "cache" in cluster.nameservers and not cluster.cache:
             raise InputError("lab.nameservers names the cache, and there is none; add `cache: true`")
+        if cluster.cache and cluster.nameservers and "cache" not in cluster.nameservers:
+            raise InputError("lab.nameservers leaves out the cache, so no pod would ask it; add `cache` to the list")
         if cluster.cache and cluster.cache.listen == "node" and cluster.kubelet_resolv_conf == "forwarder":
             raise InputError("lab.cache.listen: the forwarder has the node's address already; set it to local")
         for network in cluster.masquerade.excepted if cluster.masquerade else ():
@@ -138,6 +140,8 @@ class Blueprint:
                     f"lab.faults.{name}.server: there is no {fault.server!r}; choose from {', '.join(servers)}, "
                     f"or turn the fault off in this variant with `{name}: null`"
                 )
+            if isinstance(fault, HopFault) and fault.at == "node" and self.spec.pod.host_network:
+                raise InputError(f"lab.faults.{name}.at: a pod on the node's network has no hop to its node; use link")
             if isinstance(fault, ReplicaDies) and cluster.cluster_dns.replicas < 2:
                 raise InputError(f"lab.faults.{name}: the Service needs another replica; raise cluster_dns.replicas")
             if isinstance(fault, FullConntrack):

@@ -60,8 +60,9 @@ class Cluster(Section):
     faults: Faults = Field(default_factory=dict)
 
 
-def _without_cache(masquerade: dict[str, Any] | None = None, nameserver: str = "service") -> dict[str, Any]:
-    return {"masquerade": masquerade, "cache": None, "nameservers": [nameserver]}
+def _without_cache(masquerade: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The nameservers go back to their default, so that a cache laid on top is used."""
+    return {"masquerade": masquerade, "cache": None, "nameservers": []}
 
 
 BUILT_IN_VARIANTS: dict[str, dict[str, Any]] = {
@@ -70,7 +71,7 @@ BUILT_IN_VARIANTS: dict[str, dict[str, Any]] = {
     "masquerade-random-fully": _without_cache({"to": "all", "random_fully": True}),
     "masquerade-upstream": _without_cache({"to": "upstream"}),
     "masquerade-except": _without_cache({"to": "all", "except": ["10.0.0.0/8"]}),
-    "replica": _without_cache(nameserver="replica"),
+    "replica": {**_without_cache(), "nameservers": ["replica"]},
     "nodelocal": {"cache": {"listen": "local", "notrack": True}, "nameservers": ["cache"]},
     "node-ip": {"cache": {"listen": "node", "notrack": False}, "nameservers": ["cache"]},
     "dnsmasq": {

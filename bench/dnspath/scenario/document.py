@@ -86,8 +86,15 @@ class Document:
             value = self._convert(value_node, (*location, key))
             if key_node.tag == _MERGE_TAG and isinstance(value, dict):
                 values = {**value, **values}
-            elif value is not None or getattr(value_node, "value", None):  # a bare `key:` says nothing
+            elif value is not None or value_node.value:
                 values[key] = value
+            elif node.flow_style:  # YAML reads {rate:500} and {rate: 1,000} as holding a key with no value
+                raise InputError(
+                    f"{self.path}, line {line}: `{key}` has no value; inside {{ }}, a colon needs a space after it, "
+                    "and a value with a comma needs quotes or [ ]"
+                )
+            elif location and key != "faults":  # a section may have all its lines commented out
+                raise InputError(f"{self.path}, line {line}: `{key}` has no value; give it one, or remove the line")
         return values
 
 

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dnspath.scenario.cluster import BUILT_IN_VARIANTS, DEFAULT_VARIANTS, Cluster
-from dnspath.scenario.fields import Label, Section, Whole, as_list, as_words
+from dnspath.scenario.faults import KINDS
+from dnspath.scenario.fields import Label, Section, Whole, as_list, as_words, lower_case
 from dnspath.scenario.pod import Pod
 from dnspath.scenario.traffic import Traffic
 from dnspath.scenario.workload import MAX_NAMES, Name
 
 MAX_RUNS = 10_000
 SWEPT_SECTIONS = {"ndots": "pod", "search": "pod", "options": "pod", "profile": "pod", "rate": "load"}
-_Values = Annotated[tuple[Any, ...], BeforeValidator(as_list)]
+
+
+def _each_once(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if twice := [text for text, count in Counter(map(str, values)).items() if count > 1]:
+        raise ValueError(f"{twice[0]} is there twice; keep one, and set `repeat` for more runs")
+    return values
+
+
+_Values = Annotated[tuple[Any, ...], BeforeValidator(as_list), AfterValidator(_each_once)]
 
 
 class Variant(Section):
@@ -34,9 +44,10 @@ class Variant(Section):
         entry = dict.fromkeys(("name", "base"), value.lower()) if isinstance(value, str) else value
         if not isinstance(entry, dict):
             return entry
-        if "base" not in entry and str(entry.get("name")) in BUILT_IN_VARIANTS:
-            entry = {**entry, "base": entry["name"]}
-        if entry.get("base") is not None and str(entry["base"]) not in BUILT_IN_VARIANTS:
+        base = lower_case(entry.get("base", entry.get("name")))
+        if str(base) in BUILT_IN_VARIANTS:
+            return {**entry, "base": base}
+        if entry.get("base") is not None:
             raise ValueError(f"{entry['base']!r} is not a variant; choose from {', '.join(BUILT_IN_VARIANTS)}")
         return entry
 
@@ -117,10 +128,22 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     """Mappings merge key by key; lists, plain values and a profile mix replace; resolv.conf options add up."""
     merged = dict(base)
     for key, value in changes.items():
-        nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key != "profile"
-        if key == "options" and merged.get(key):
-            options = [*as_list(as_words(merged[key])), *(as_list(as_words(value)) or ())]
+        earlier = merged.get(key)
+        if key == "options" and earlier:
+            options = [*as_list(as_words(earlier)), *(as_list(as_words(value)) or ())]
             merged[key] = list({str(option).partition(":")[0]: option for option in options}.values())
+        elif isinstance(earlier, Mapping) and key != "profile" and (keys := _as_keys(value, earlier)) is not None:
+            merged[key] = overlay(earlier, keys)
         else:
-            merged[key] = overlay(merged[key], value) if nested else value
+            merged[key] = value
     return merged
+
+
+def _as_keys(value: Any, section: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """`true` changes no key of a section that is on already, and a fault's bare value changes one."""
+    if value is None or value is False:
+        return None
+    if value is True or isinstance(value, Mapping):
+        return {} if value is True else value
+    fault = KINDS.get(str(section.get("kind")))
+    return {fault.short_key: value} if fault and fault.short_key else None
