@@ -28,7 +28,7 @@ def cache_plan(upstreams=(UPSTREAM,), **settings):
 
 
 def server_for(plan, parent):
-    folder = parent / plan.listen[0]
+    folder = parent / plan.listen[0].ljust(120, "_")  # too long for a Unix socket's path
     return Server(plan.role, choose(plan).set_up(plan, folder), parent / f"{plan.listen[0]}.log")
 
 

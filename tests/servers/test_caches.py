@@ -84,6 +84,12 @@ def test_past_the_forward_limit_it_refuses(kind, tmp_path):
         assert ask("one-more.example.com").rcode() == dns.rcode.REFUSED
 
 
+@pytest.mark.parametrize("kind", ["coredns"], indirect=True)
+def test_with_no_cache_coredns_counts_no_misses_and_does_not_say_zero(kind, tmp_path):
+    with running(cache_plan(server=kind, size=0), tmp_path) as cache:
+        assert cache.sample().keys() & {"queries", "hits", "misses"} == {"queries"}
+
+
 @pytest.mark.parametrize("kind", ["embedded", "coredns"], indirect=True)
 def test_as_cluster_dns(kind, tmp_path):
     records = zone("cluster.local", f"{SERVICE} A 10.0.0.7")

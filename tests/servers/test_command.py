@@ -9,11 +9,12 @@ from tests.support import server as scripted
 from tests.support.tools import DNSPATH, dnspath, need, wait_until
 
 WHERE = ["--listen", CACHE, "--cluster-dns", CLUSTER_DNS, "--upstream", UPSTREAM]
+ALONE = "--no-resolv --conf-file=/dev/null --bind-interfaces --listen-address={listen}"
 
 
-def start(kind):
+def start(kind, *more):
     process = subprocess.Popen(
-        [*DNSPATH, "cache", kind, *WHERE], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [*DNSPATH, "cache", kind, *WHERE, *more], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
     assert json.loads(process.stdout.readline())["kind"] == kind
     return process
@@ -32,21 +33,30 @@ def test_it_serves_until_sigterm_and_then_gives_its_counts():
     assert f"answers on {CACHE}" in log and "started, version" in log
 
 
-def test_the_cache_does_not_outlive_kill_9(monkeypatch, tmp_path):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # its folder does
+def port_is_free():
+    with socket.socket(type=socket.SOCK_DGRAM) as trial:
+        try:
+            trial.bind((CACHE, 53))
+        except OSError:
+            return False
+        return True
 
-    def port_is_free():
-        with socket.socket(type=socket.SOCK_DGRAM) as trial:
-            try:
-                trial.bind((CACHE, 53))
-            except OSError:
-                return False
-            return True
 
-    with start("embedded") as process:
-        was_free = port_is_free()
+def test_kill_9_leaves_no_folder_and_no_server_even_behind_a_wrapper(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with start("command", "--", "sh", "-c", f"{need('dnsmasq')} --no-daemon {ALONE}; true") as process:
+        was_free, folders = port_is_free(), list(tmp_path.iterdir())
         process.kill()
-    assert not was_free and wait_until(port_is_free)
+    assert not was_free and folders
+    wait_until(lambda: port_is_free() and not any(tmp_path.iterdir()))
+
+
+def test_a_command_that_detaches_is_told_so_and_its_server_is_ended():
+    script = f"setsid {need('dnsmasq')} --no-daemon {ALONE} & sleep 0.3"
+    assert (
+        "must stay in the foreground" in dnspath("cache", "command", *WHERE, "--", "sh", "-c", script, expect=4).stderr
+    )
+    assert port_is_free()
 
 
 def test_a_command_that_fails_is_quoted():

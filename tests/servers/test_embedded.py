@@ -103,8 +103,8 @@ def test_the_cache_keeps_answers_and_denials_for_their_ttl_and_no_longer(authori
 
 def test_the_least_used_entry_leaves_a_full_cache(authority, tmp_path):
     with running(cache_plan([AUTHORITY], size=1), tmp_path) as cache:
-        for name in ("api.example.com", "www.example.com", "api.example.com"):
-            ask(name, tcp=True)
+        for name in ("api.example.com", "api.example.com", "www.example.com", "api.example.com"):
+            ask(name)
         assert cache.sample()["misses"] == 3
 
 

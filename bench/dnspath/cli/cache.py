@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -56,7 +55,7 @@ def cache(
     if {"0.0.0.0", "::"} & set(plan.listen):
         raise InputError("--listen: on every address it would be an open resolver; give the one that clients use")
     if print_config:
-        sys.stdout.buffer.write(preview_config(plan, Path("/run")).encode())
+        sys.stdout.buffer.write(preview_config(plan).encode())
     else:
         run_in_foreground(plan, parse_flag("--sample-every", parse_duration_s, sample_every))
 

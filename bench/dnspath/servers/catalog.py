@@ -86,9 +86,9 @@ def choose(plan: ServerPlan) -> Choice:
     raise HarnessError(f"{wanted.kind} is not installed; {wanted.install}, or ask for the server `embedded`")
 
 
-def preview_config(plan: ServerPlan, folder: Path) -> str:
+def preview_config(plan: ServerPlan) -> str:
     """A server that is named need not be installed for this."""
     named = None if plan.settings.command else _PROGRAMS.get(plan.settings.server[0])
     if named:
         _refuse_if_unable(named, plan)
-    return (Choice(named, named.kind) if named else choose(plan)).set_up(plan, folder).config()
+    return (Choice(named, named.kind) if named else choose(plan)).set_up(plan, Path()).config()

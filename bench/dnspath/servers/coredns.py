@@ -6,6 +6,7 @@ import re
 import socket
 from pathlib import Path
 
+from dnspath.servers.embedded.sockets import family
 from dnspath.servers.plan import NODELOCAL_SIZE, NODELOCAL_TTL_S, ServerPlan
 from dnspath.servers.program import Program, ask_socket, lines
 
@@ -24,6 +25,7 @@ class CoreDns(Program):
     def __init__(self, plan: ServerPlan, executable: str, folder: Path) -> None:
         super().__init__(plan, executable, folder)
         self._metrics: tuple[str, int] | None = None
+        self._caches = False
 
     @classmethod
     def cannot(cls, plan: ServerPlan) -> str | None:
@@ -70,6 +72,7 @@ class CoreDns(Program):
             (self.folder / _ZONE_FILE).write_text(self.plan.zone.to_text())
         # The address is read back so that a user's own Corefile gives counts too.
         corefile = self.config_path.read_text(encoding="utf-8")
+        self._caches = bool(re.search(r"^\s*cache\b", corefile, re.M))
         if match := re.search(r"^\s*prometheus(?:[ \t]+\[?(\S*?)\]?:(\d+))?", corefile, re.M):
             host = match[1] if match[1] in self.plan.listen else "127.0.0.1"
             self._metrics = host, int(match[2] or 9153)
@@ -80,11 +83,11 @@ class CoreDns(Program):
     def counts(self) -> dict[str, float]:
         if self._metrics is None:
             return {}
-        page = ask_socket(self._metrics, b"GET /metrics HTTP/1.0\r\n\r\n")
+        page = ask_socket(family(self._metrics[0]), self._metrics, b"GET /metrics HTTP/1.0\r\n\r\n")
         if "coredns_build_info" not in page:
             raise OSError("not CoreDNS's metrics")
         return {
             count: sum(map(float, re.findall(rf"^coredns_{metric}(?:{{.*}})? (\S+)$", page, re.M)))
             for count, metric in _METRICS.items()
-            if count == "queries" or "coredns_cache_" in page or self.plan.settings.config is None
+            if count == "queries" or self._caches or "coredns_cache_" in page
         }

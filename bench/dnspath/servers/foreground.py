@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import json
-import signal
 import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 from dnspath.errors import HarnessError
 from dnspath.servers.catalog import choose
+from dnspath.servers.keeper import leaving_nothing
 from dnspath.servers.plan import ServerPlan
 from dnspath.servers.process import Server
 
@@ -25,11 +23,11 @@ def _print_sample(server: Server, identity: dict[str, Any]) -> None:
 
 def run_in_foreground(plan: ServerPlan, sample_every_s: float) -> None:
     """The first sample says that it answers, and the last comes on SIGINT or SIGTERM."""
+    if sys.platform != "linux":
+        raise HarnessError("running a cache needs Linux; --print-config works anywhere")
     choice, stopping = choose(plan), threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
-    with tempfile.TemporaryDirectory(prefix="dnspath-cache-") as folder:
-        server = Server("the cache", choice.set_up(plan, Path(folder)), Path(folder, "log"))
+    with leaving_nothing(stopping.set) as folder:
+        server = Server("the cache", choice.set_up(plan, folder), folder / "log")
         identity = server.identity()
         server.start()
         with server.log.open(errors="replace") as log:

@@ -104,9 +104,7 @@ class Server:
                 if give_up():
                     return
                 if not self.running:
-                    detached = self._process and not self._process.returncode
-                    mend = "; it must stay in the foreground" if detached else ""
-                    raise HarnessError(f"{self} would not start: it {self.describe_end()}{mend}")
+                    raise HarnessError(f"{self} would not start: it {self.describe_end()}")
                 if time.monotonic() > deadline:
                     raise HarnessError(f"{self} gave no answer on {address} in {within_s:g} s; {self.last_words()}")
                 with contextlib.suppress(OSError):
@@ -149,7 +147,8 @@ class Server:
         assert self._process
         code = self._process.returncode
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        return f"{how}; {self.last_words()}"
+        mend = "; it must stay in the foreground" if not code and self.program.plan.settings.command else ""
+        return f"{how}; {self.last_words()}{mend}"
 
     def last_words(self) -> str:
         try:

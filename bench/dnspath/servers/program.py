@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from dnspath.servers.plan import ServerPlan
 from dnspath.textfile import read_text
 
 COUNTS_WITHIN_S = 3.0
+CONTROL_SOCKET = "control"
 _MAX_CONFIG_BYTES = 16 << 20
 
 
@@ -49,6 +51,14 @@ class Program:
     def counts(self) -> dict[str, float]:
         """Any of `queries`, `hits` and `misses` since it started. Raises OSError if it does not say."""
         return {}
+
+    def ask_control_socket(self, request: bytes) -> str:
+        """By way of the open folder, since a Unix socket's path may have only 107 bytes."""
+        folder = os.open(self.folder, os.O_RDONLY)
+        try:
+            return ask_socket(socket.AF_UNIX, f"/proc/self/fd/{folder}/{CONTROL_SOCKET}", request)
+        finally:
+            os.close(folder)
 
     def on_ready(self) -> None:
         """Called each time that a new process first answers."""
@@ -104,12 +114,11 @@ def read_config(path: str) -> str:
     return text
 
 
-def ask_socket(address: Path | tuple[str, int], request: bytes) -> str:
-    """Everything that a control socket says in reply."""
-    family = socket.AF_UNIX if isinstance(address, Path) else socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+def ask_socket(family: socket.AddressFamily, address: str | tuple[str, int], request: bytes) -> str:
+    """Everything that it says in reply."""
     with socket.socket(family) as control:
         control.settimeout(COUNTS_WITHIN_S)
-        control.connect(str(address) if isinstance(address, Path) else address)
+        control.connect(address)
         if request:
             control.sendall(request)
         return b"".join(iter(lambda: control.recv(65536), b"")).decode(errors="replace")

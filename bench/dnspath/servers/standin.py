@@ -8,10 +8,9 @@ from typing import Any
 
 from dnspath import __version__
 from dnspath.servers.plan import NODELOCAL_SIZE, NODELOCAL_TTL_S, ServerPlan
-from dnspath.servers.program import Program, ask_socket
+from dnspath.servers.program import CONTROL_SOCKET, Program
 from dnspath.servers.zone import name_as_hex
 
-_CONTROL = "control"
 _FORWARD_MAX = 20_000
 
 
@@ -31,7 +30,7 @@ class StandIn(Program):
             routes.append(self._route("", plan.upstreams, False))
         config = {
             "listen": plan.listen,
-            "control": _CONTROL,
+            "control": CONTROL_SOCKET,
             "routes": routes,
             "follow": plan.follow and str(plan.follow),
             "loop_check": plan.loop_check and bool(plan.upstreams),
@@ -53,5 +52,5 @@ class StandIn(Program):
         return __version__
 
     def counts(self) -> dict[str, float]:
-        counts: dict[str, float] = json.loads(ask_socket(self.folder / _CONTROL, b"") or "{}")
+        counts: dict[str, float] = json.loads(self.ask_control_socket(b"") or "{}")
         return counts

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 
 from dnspath.servers.plan import ServerPlan
-from dnspath.servers.program import Program, ask_socket, lines
+from dnspath.servers.program import CONTROL_SOCKET, Program, lines
 
-_CONTROL = "control"
 _BYTES_PER_ENTRY = 400  # Unbound sizes its caches in bytes
 _STATISTICS = {"queries": "queries", "hits": "cachehits", "misses": "cachemiss"}
 
@@ -46,7 +45,7 @@ class Unbound(Program):
             f"    num-queries-per-thread: {forward_max}" if forward_max else None,
             "remote-control:",
             "    control-enable: yes",
-            f'    control-interface: "{self.folder / _CONTROL}"',
+            f'    control-interface: "/proc/self/cwd/{CONTROL_SOCKET}"',  # absolute, as it must be, and short
         )
         zones = [self._forward_zone(f"{zone}.", plan.cluster_dns, plan.tcp) for zone in plan.cluster_zones]
         return "".join([server, *zones, self._forward_zone(".", plan.upstreams, False)])
@@ -64,9 +63,5 @@ class Unbound(Program):
         return [self.executable, "-d", "-p", "-c", str(self.config_path)]
 
     def counts(self) -> dict[str, float]:
-        if self.plan.settings.config:
-            return {}
-        totals = dict(
-            re.findall(r"total\.num\.(\w+)=(\d+)", ask_socket(self.folder / _CONTROL, b"UBCT1 stats_noreset\n"))
-        )
+        totals = dict(re.findall(r"total\.num\.(\w+)=(\d+)", self.ask_control_socket(b"UBCT1 stats_noreset\n")))
         return {count: int(totals[name]) for count, name in _STATISTICS.items() if name in totals}

@@ -10,17 +10,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
+def descendants(pid: int) -> list[int]:
+    found = [pid]
+    for member in found:
+        with contextlib.suppress(OSError):
+            for children in Path(f"/proc/{member}/task").glob("*/children"):
+                found += map(int, children.read_text().split())
+    return found[1:]
+
+
 def read_usage(pid: int) -> dict[str, float]:
     """For the process and all below it, since a user's command may be a wrapper. Empty once it has gone."""
     cpu_ticks = resident_pages = 0
-    pids = [pid]
-    for member in pids:
+    for member in (pid, *descendants(pid)):
         with contextlib.suppress(OSError):
             fields = Path(f"/proc/{member}/stat").read_bytes().rpartition(b")")[2].split()
             cpu_ticks += sum(map(int, fields[11:15]))  # its own, and its finished children's
             resident_pages += int(fields[21])
-            for children in Path(f"/proc/{member}/task").glob("*/children"):
-                pids += map(int, children.read_text().split())
     if not resident_pages:
         return {}
     resident_mb = resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20

@@ -40,6 +40,7 @@ class Responder:
         self.on_forward: Callable[[wire.Query], None] = lambda query: None
         # UDP responses by query, both without their id. They hold for this second, since TTLs count down.
         self.ready: dict[bytes, bytes] = {}
+        self._ready_for: dict[tuple[bytes, int], list[bytes]] = {}  # so that they leave with an evicted entry
         self._now_s = 0
         self._authority = Authority(config["zone"]) if config["zone"] else None
         self._cache: OrderedDict[tuple[bytes, int], _Entry] = OrderedDict()
@@ -50,6 +51,7 @@ class Responder:
         if (now_s := int(time.monotonic())) != self._now_s:
             self._now_s = now_s
             self.ready.clear()
+            self._ready_for.clear()
 
     def respond(self, data: bytes, send: Callable[[bytes], None], *, tcp: bool) -> None:
         """Calls `send` now or later, unless `data` is no query at all."""
@@ -70,6 +72,7 @@ class Responder:
             response = wire.write_response(query, found, tcp=tcp)
             if not tcp and len(self.ready) < _MAX_READY:
                 self.ready[data[2:]] = response[2:]
+                self._ready_for.setdefault((query.name, query.type), []).append(data[2:])
             send(response)
 
     def _look_up(self, query: wire.Query) -> wire.Answer | Route:
@@ -95,7 +98,8 @@ class Responder:
                 self.read_clock()
                 self._cache[query.name, query.type] = _Entry(answer, self._now_s, lifetime_s)
                 if len(self._cache) > self._size:
-                    self._cache.popitem(last=False)
+                    for asked in self._ready_for.pop(self._cache.popitem(last=False)[0], ()):
+                        self.ready.pop(asked, None)
                 answer = answer.aged(lifetime_s, 0)
             reply(answer)
 
