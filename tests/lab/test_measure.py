@@ -54,9 +54,10 @@ def test_lost_packets_equal_the_labs_drop_count(tmp_path, variant, lab, sources)
     assert (len(ports_seen & ports_sent) < len(ports_seen) / 2) == ("random-fully" in variant)
 
 
-def test_the_node_local_cache_keeps_udp_off_the_link_and_out_of_conntrack(tmp_path):
+def test_the_node_local_cache_keeps_cluster_names_off_udp_and_out_of_conntrack(tmp_path):
     lab = {**EMBEDDED, "cache": {"server": "embedded"}, "faults": {"loss": {"share": "100%", "protocol": "udp"}}}
-    run = Run(tmp_path, variant="nodelocal", lab=lab, pod={"options": ["timeout:5"]})
+    names = ["cart", {"name": "ledger.payments", "class": "service"}]
+    run = Run(tmp_path, variant="nodelocal", names=names, lab=lab, pod={"options": ["timeout:5"]})
     cache = run.server("cache")
     assert (run.stalled, run.failed, run.dropped("loss"), run.capture["unanswered"]) == (0, 0, 0, 0)
     assert 0 < run.conntrack["peak_entries"] < 10
@@ -104,6 +105,23 @@ def test_drops_at_every_hop_in_both_directions_add_up(tmp_path):
     for hop, near, far in zip(("node", "link", "dns-node"), path, path[1:], strict=False):
         assert near["queries"] - far["queries"] == run.dropped(f"{hop}-out")
         assert far["responses"] - near["responses"] == run.dropped(f"{hop}-back")
+
+
+@slow
+def test_a_caches_queries_to_the_upstream_meet_the_links_loss(tmp_path):
+    lab = {**EMBEDDED, "vxlan": True, "cache": {"server": "embedded"}, "faults": {"loss": {"share": "5%"}}}
+    names = [{"name": "{unique}.example.org.", "types": "A"}]
+    run = Run(tmp_path, variant="nodelocal", names=names, lab=lab, pod={"options": ["timeout:5"]})
+    assert run.manifest["captures"]["client-uplink"]["unanswered"] == run.dropped("loss") > 0
+    assert run.rows.latency_us.max() >= 2e6  # the cache's own wait
+
+
+@slow
+def test_a_cache_that_is_down_as_the_warm_up_ends_counts_only_what_came_after(tmp_path):
+    faults = {**NO_LOSS, "restart": {"start": 1, "end": 1.6}}
+    lab, pod = {**EMBEDDED, "cache": {"server": "embedded"}, "faults": faults}, {"options": ["timeout:1", "attempts:1"]}
+    run = Run(tmp_path, variant="nodelocal", names=ONE_NAME, lab=lab, pod=pod, load={"warmup": 1.5, "duration": 1.5})
+    assert 0 < run.server("cache")["queries"] <= run.queries
 
 
 @slow

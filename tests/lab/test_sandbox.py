@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from dnspath import linux
+from dnspath.servers.usage import descendants
 from tests.lab.runs import Run
 from tests.support.tools import DNSPATH, dnspath, summary, wait_until
 
@@ -26,15 +27,6 @@ sys.exit(7)
 def scenario(tmp_path):
     (tmp_path / "quiet.yaml").write_text(QUIET)
     return str(tmp_path / "quiet.yaml")
-
-
-def descendants(pid):
-    found = [pid]
-    for member in found:
-        for children in Path(f"/proc/{member}/task").glob("*/children"):
-            with contextlib.suppress(OSError):
-                found += map(int, children.read_text().split())
-    return found[1:]
 
 
 def alive(pid):

@@ -65,6 +65,7 @@ def test_conntrack_race(tmp_path):
     for variant in ("reopen", "use-vc"):
         assert_healthy(make(variant, lab=often))
     assert not make("nodelocal", lab=often).of_class("service").stalled.any()
+    assert make("node-ip", lab=often).of_class("service").stalled.any()  # a cache helps only with NOTRACK
 
 
 def test_snat_ports(tmp_path):

@@ -7,7 +7,6 @@ import shutil
 import signal
 import threading
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +36,11 @@ class Member:
         self.may_exit = blueprint.loops and placed.plan.loop_check and bool(placed.plan.upstreams)
         self.stopped_on_purpose = False
         # A pod on the node's network is captured on loopback, where the asking would count as its queries.
-        self._asks_unseen = not (self._program.counts_by_dns and blueprint.client_interfaces == ["lo"])
+        self._may_ask = not (self._program.counts_by_dns and blueprint.client_interfaces == ["lo"])
         self.settled_s = 0.0
         self._frozen = False
-        self._earlier: Counter[str] = Counter()
-        self._latest: dict[str, float] = {}
+        self._earlier: dict[str, float] = {}  # what to add to the running process's own counts
+        self._counts: dict[str, float] = {}  # as last known, which for a dead or frozen server is before that
         self._at_warm: dict[str, float] = {}
         self._peak_rss_mb: float | None = None
         self._lock = threading.RLock()
@@ -73,8 +72,7 @@ class Member:
             self.stopped_on_purpose = True
             self.sample()
             self.server.stop(signal.SIGKILL)
-            self._earlier.update({count: self._latest[count] for count in _CUMULATIVE if count in self._latest})
-            self._latest = {}
+            self._earlier = dict(self._counts)
 
     def start_again(self) -> None:
         with self._lock:
@@ -84,32 +82,36 @@ class Member:
                 self.wait_ready()
 
     def freeze(self, frozen: bool) -> None:
+        if frozen:
+            self.sample()
         self._frozen = frozen
         self.server.send_signal(signal.SIGSTOP if frozen else signal.SIGCONT)
 
-    def sample(self, *, observed: bool = True) -> dict[str, float]:
-        """`observed` says that the captures are running."""
+    def sample(self) -> dict[str, float]:
         with self._lock, self._namespace.entered():
-            sample = self.server.sample(ask=not self._frozen and (self._asks_unseen or not observed))
-            self._latest |= sample
+            sample = self.server.sample(ask=self._may_ask and not self._frozen)
+            for count in sample.keys() & _CUMULATIVE:
+                sample[count] = self._counts[count] = round(sample[count] + self._earlier.get(count, 0), 3)
             if "rss_mb" in sample:
                 self._peak_rss_mb = max(sample["rss_mb"], self._peak_rss_mb or 0)
-            return {name: round(value + self._earlier[name], 3) for name, value in sample.items()}
+            return sample
 
-    def zero_counts(self, *, observed: bool) -> None:
-        self.sample(observed=observed)
-        self._earlier = Counter({count: -self._latest[count] for count in _CUMULATIVE if count in self._latest})
+    def zero_counts(self) -> None:
+        self.sample()
+        self._earlier = {count: self._earlier.get(count, 0) - value for count, value in self._counts.items()}
+        self._counts = dict.fromkeys(self._counts, 0)
 
     def end_warmup(self) -> None:
-        self._at_warm = self.sample()
+        self.sample()
+        self._at_warm = dict(self._counts)
 
     def totals(self) -> dict[str, Any]:
         """Of the measured time, like the lookups that they are divided by."""
         self.freeze(False)
-        self.sample(observed=False)
+        self.sample()
         totals: dict[str, Any] = {} if self._peak_rss_mb is None else {"peak_rss_mb": self._peak_rss_mb}
-        for count in (count for count in _CUMULATIVE if count in self._latest or count in self._earlier):
-            total = self._earlier[count] + self._latest.get(count, 0) - self._at_warm.get(count, 0)
+        for count in filter(self._counts.__contains__, _CUMULATIVE):
+            total = self._counts[count] - self._at_warm.get(count, 0)
             totals[count] = round(total, 2) if count == "cpu_s" else round(total)
         return totals
 
@@ -130,10 +132,10 @@ class Fleet:
             for member in wave:
                 member.wait_ready()
 
-    def sample_rows(self, *, observed: bool = True) -> list[dict[str, Any]]:
+    def sample_rows(self) -> list[dict[str, Any]]:
         rows = []
         for name, member in self.members.items():
-            sample = member.sample(observed=observed)
+            sample = member.sample()
             where = {"time_us": now_us(), "node": member.placed.node, "source": "server", "scope": name}
             rows += [{**where, "name": count, "value": value} for count, value in sample.items()]
         return rows

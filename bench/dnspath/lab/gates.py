@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dnspath.lab import nft
 from dnspath.lab.nft import Firewall, Rule
-from dnspath.lab.topology import CLIENT_NODE, DNS_NODE, NETWORK, NODES, UPSTREAM, VXLAN_PORT, Topology, towards
+from dnspath.lab.topology import CLIENT_NODE, DNS_NODE, NETWORK, UPSTREAM, VXLAN_PORT, Topology, towards
 from dnspath.scenario.faults import HopFault
 
 
@@ -48,10 +48,12 @@ def spots_of(fault: HopFault, topology: Topology, *, vxlan: bool) -> Iterator[Sp
     transports = {"udp": [nft.UDP], "tcp": [nft.TCP], "both": [nft.UDP, nft.TCP]}[fault.protocol]
     for reply in {"out": [False], "back": [True], "both": [False, True]}[fault.direction]:
         for transport in transports:
-            dns = nft.port(transport, reply=reply)
+            forms = [nft.port(transport, reply=reply)]
             if vxlan and fault.at == "link":
-                dns = nft.port(nft.UDP, VXLAN_PORT) + nft.tunnelled_dns(transport, ipv6=topology.ipv6, reply=reply)
-            yield from (spot._replace(match=spot.match + dns) for spot in _hop(fault.at, reply, topology))
+                inside = nft.tunnelled_dns(transport, ipv6=topology.ipv6, reply=reply)
+                forms.append(nft.port(nft.UDP, VXLAN_PORT) + inside)
+            for spot in _hop(fault.at, reply, topology):
+                yield from (spot._replace(match=spot.match + dns) for dns in forms)
 
 
 def _hop(hop: str, reply: bool, topology: Topology) -> list[Spot]:
@@ -61,9 +63,8 @@ def _hop(hop: str, reply: bool, topology: Topology) -> list[Spot]:
         if reply:
             return [Spot(CLIENT_NODE, "postrouting", nft.leaving(pods))]
         return [Spot(CLIENT_NODE, "prerouting", nft.entering(pods), nft.RAW - 1)]
-    if hop == "link":
-        source, destination = NODES[::-1] if reply else NODES
-        return [Spot(NETWORK, "forward", nft.entering(towards(source)) + nft.leaving(towards(destination)))]
+    if hop == "link":  # whatever lies beyond it, or a cache's queries to the upstream would be spared
+        return [Spot(NETWORK, "forward", (nft.leaving if reply else nft.entering)(towards(CLIENT_NODE)))]
     if hop == "dns-node":
         return [Spot(DNS_NODE, "forward", towards_server(pods))]
     if hop == "server":

@@ -74,9 +74,10 @@ def prepare(name: str, fault: faults.Fault, site: Site) -> Injector:
         case faults.Delay():
             injector.hold(spots_of(fault, topology, vxlan=vxlan), fault.by_s)
         case faults.Race():
-            # After source NAT, the last stop before the entry is confirmed.
+            # The last stops before an entry is confirmed: after source NAT, and at a tracked cache on the node.
             racing = nft.port(nft.UDP) + nft.unconfirmed() + nft.mark_with_socket(ipv6=topology.ipv6)
-            injector.hold([Spot(CLIENT_NODE, "postrouting", racing, nft.AFTER_NAT)], fault.hold_s, fault.lose)
+            stops = [Spot(CLIENT_NODE, hook, racing, nft.AFTER_NAT) for hook in ("postrouting", "input")]
+            injector.hold(stops, fault.hold_s, fault.lose)
         case faults.UpstreamLimit():
             too_fast = nft.faster_than(fault.rate, max(5, round(fault.rate * _LIMIT_BURST_S)))
             per_node = [nft.entering(towards(node)) + too_fast for node in NODES]

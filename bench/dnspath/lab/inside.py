@@ -70,6 +70,6 @@ def _run_in_pod(site: Site, command: tuple[str, ...]) -> int:
     timeline.halt()
     facts, deaths = timeline.facts(), site.fleet.deaths()
     drops = [f"the fault {name} dropped {n:,} packets" for name, f in facts["faults"].items() if (n := f["dropped"])]
-    for line in (*deaths["problems"], *deaths["notes"], *facts["problems"], *drops):
+    for line in (*deaths["problems"], *deaths["notes"], *facts["problems"], *site.troubles(), *drops):
         print(f"dnspath: {line}", file=sys.stderr)
     return code if code >= 0 else 128 - code

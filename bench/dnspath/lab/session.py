@@ -34,15 +34,13 @@ def run_session(site: Site, run_dir: Path, interrupted: Callable[[], bool]) -> N
     )
     timeline = Timeline(site)
     recorder.note(timeline.facts())
-    for member in members.values():
-        member.zero_counts(observed=False)
     drained = threading.Event()
     with Observers(run_dir) as observers, ThreadPoolExecutor() as beside:
         _observe(site, observers)
         observers.wait_ready()
-        for member in members.values():  # again, since CoreDNS checks for a loop only after it has begun to answer
+        for member in members.values():  # CoreDNS checks for a loop only after it has begun to answer
             time.sleep(max(member.settled_s - time.monotonic(), 0))
-            member.zero_counts(observed=True)
+            member.zero_counts()
         following = beside.submit(_follow_load, site, timeline, recorder, run_dir, drained)
         try:
             if interrupted():
@@ -54,7 +52,7 @@ def run_session(site: Site, run_dir: Path, interrupted: Callable[[], bool]) -> N
         following.result()
         timeline.halt()
     recorder.note(site.fleet.deaths())
-    recorder.append("counters", site.fleet.sample_rows(observed=False) + timeline.sample_rows())
+    recorder.append("counters", site.fleet.sample_rows() + timeline.sample_rows())
     recorder.note(timeline.facts())
     recorder.note(_closing_facts(site))
     recorder.finish()
@@ -119,5 +117,4 @@ def _closing_facts(site: Site) -> dict[str, Any]:
             "the pod is on the node's network, so its capture is the node's loopback: that misses queries to a "
             "nameserver elsewhere, and holds any between the node's own servers"
         )
-    problems = [trouble for holder in site.holders if (trouble := holder.trouble())]
-    return {"servers": totals, "notes": notes, "problems": problems}
+    return {"servers": totals, "notes": notes, "problems": site.troubles()}

@@ -50,6 +50,9 @@ class Site:
         self.firewalls[namespace].add_queue(chain, orders.queue)
         return self.holders[-1]
 
+    def troubles(self) -> list[str]:
+        return [trouble for holder in self.holders if (trouble := holder.trouble())]
+
     def _delay_aaaa(self, hold_s: float) -> None:
         """Before conntrack sees the query, so that the A query's entry is confirmed by then."""
         firewall, hook = self.firewalls[CLIENT_NODE], "output" if self.blueprint.spec.pod.host_network else "prerouting"

@@ -14,7 +14,7 @@ Direction = Annotated[Literal["out", "back", "both"], BeforeValidator(lower_case
 
 _PLACES = {
     "node": "on the client's node",
-    "link": "between the nodes",
+    "link": "on the client node's link",
     "dns-node": "on the DNS node",
     "server": "inside the DNS pods",
     "upstream": "between the cluster and the upstream resolver",
