@@ -1,6 +1,6 @@
 description: >-
-  One UDP packet in 1,000 is lost between the nodes, eight in a row. That stalls under 1% of lookups, which p99
-  cannot show, so read the stalled share and p99.9.
+  One UDP packet in 1,000 is lost on the client node's link, eight in a row. That stalls under 1% of lookups, which
+  p99 cannot show, so read the stalled share and p99.9.
 pod:
   namespace: shop
 load:

@@ -87,7 +87,7 @@ class CoreDns(Program):
         if "coredns_build_info" not in page:
             raise OSError("not CoreDNS's metrics")
         return {
-            count: sum(map(float, re.findall(rf"^coredns_{metric}(?:{{.*}})? (\S+)$", page, re.M)))
+            count: round(sum(map(float, re.findall(rf"^coredns_{metric}(?:{{.*}})? (\S+)$", page, re.M))))
             for count, metric in _METRICS.items()
             if count == "queries" or self._caches or "coredns_cache_" in page
         }
