@@ -36,6 +36,14 @@ def test_systemds_stub_on_the_node(doctor):
         assert seen.findings["search-root"]["severity"] == "note"
 
 
+def test_a_stub_in_a_file_that_kubelet_may_not_read_is_no_error(doctor, monkeypatch, tmp_path):
+    (tmp_path / "host").write_text("nameserver 127.0.0.53\n")
+    monkeypatch.setattr(patient, "HOST_RESOLV_CONF", tmp_path / "host")
+    seen = doctor("--cluster-dns", "10.96.0.10")
+    assert seen.troubles == {"loopback-nameserver": "warning"}
+    assert "If kubelet reads this file" in seen.findings["loopback-nameserver"]["cause"]
+
+
 @pytest.mark.parametrize(
     ("files", "troubles"),
     [

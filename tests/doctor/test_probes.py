@@ -148,6 +148,15 @@ def test_a_refusing_upstream_gets_a_rule_for_the_pods_range(doctor):
     )
 
 
+def test_a_pod_whose_names_resolve_is_not_told_to_change_the_nodes_nat(doctor):
+    at_node = {"probes": [{"server": "192.0.2.53", "role": "nameserver", "name": "example.com", "reply": "ANSWER"}]}
+    with Server(healthy, ONE):
+        seen = doctor("--probe", resolv_conf=pod_file(ONE), node_report=json.dumps(at_node))
+    finding = seen.findings["upstream-node-only"]
+    assert finding["severity"] == "warning" and finding["fix"].startswith("none for this pod")
+    assert "NetworkPolicy" in finding["cause"]
+
+
 CLOUD = """\
 pod: {options: [timeout:1]}
 names: [api.example.com]

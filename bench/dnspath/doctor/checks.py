@@ -100,13 +100,17 @@ def _node_file(patient: Patient) -> Iterator[Finding]:
     if not (node := patient.node):
         return
     if loopback := [address for address in node.addresses if is_loopback(address)]:
-        cause = (
-            f"the node's nameserver {listed(loopback)} is a loopback address. Kubelet passes it to the DNS pods, "
-            "where it is the pod itself, so CoreDNS forwards to itself in a loop and external names fail"
-        )
         fix = _SYSTEMD_FIX if loopback[0] in _SYSTEMD_STUBS else _REAL_UPSTREAM_FIX
-        # A Corefile with upstreams of its own escapes, but any other pod with dnsPolicy Default does not.
-        yield Finding("loopback-nameserver", error_if(loopback[0] in patient.upstreams), cause, fix, node.source)
+        loops, breaks = "so CoreDNS forwards to itself in a loop and external names fail", False
+        if patient.assumed_node:  # kubeadm and most installers already point kubelet past systemd's stub
+            effect = f"If kubelet reads this file, it passes that to the DNS pods, where it is the pod itself, {loops}"
+            fix = f"give --node-resolv-conf the file that kubelet reads. If that is this one, {fix}"
+        elif breaks := any(address in patient.upstreams for address in loopback):
+            effect = f"Kubelet passes it to the DNS pods, where it is the pod itself, {loops}"
+        else:
+            effect = "The DNS server has other upstreams, but a new pod with dnsPolicy Default would ask itself"
+        cause = f"the node's nameserver {listed(loopback)} is a loopback address. {effect}"
+        yield Finding("loopback-nameserver", error_if(breaks), cause, fix, node.source)
     if not node.settings.nameservers:
         cause = "kubelet finds no nameserver in the node's file, so the DNS pods have no upstream"
         follows = not patient.corefile or patient.corefile[1].follows_resolv_conf

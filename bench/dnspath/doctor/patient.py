@@ -89,6 +89,7 @@ class Patient:
     pod: Pod | None
     kubelet_remarks: Sequence[Remark]
     node: ServerFile | None
+    assumed_node: bool  # this machine's file stands in for the one that kubelet reads
     dns_pod: ServerFile | None
     corefile: tuple[str, Forwarding] | None
     cluster_dns: Sequence[str]
@@ -169,6 +170,7 @@ def gather(request: Request) -> Patient:
         pod=request.pod,
         kubelet_remarks=settings.remarks,
         node=node,
+        assumed_node=node_path != request.node_resolv_conf,
         dns_pod=_read_server_file(request.dns_resolv_conf) if request.dns_resolv_conf else None,
         corefile=(str(request.corefile), read_corefile(request.corefile)) if request.corefile else None,
         cluster_dns=request.cluster_dns,

@@ -98,8 +98,13 @@ class Symptoms:
             witnesses = [at_node[server, probe.name] for probe in probes if (server, probe.name) in at_node]
             severity, here = error_if(not self._outside_works), f"gives {_said(probes[0])} from here"
             if any(probe.reply in RESOLVED for probe in witnesses):
-                cause = f"the upstream {server} answers the node, and {here}: it answers only node addresses"
+                cause = (
+                    f"the upstream {server} answers the node, and {here}: it answers only node addresses"
+                    + ", or a NetworkPolicy keeps this pod from it" * (probes[0].reply in SILENCE)
+                )
                 fix = "on every node, masquerade pods' queries to it, or have its owner allow the pods' range"
+                if self._outside_works:
+                    fix = f"none for this pod, whose external names resolve. If the DNS pods cannot reach it: {fix}"
                 rules = masquerade_rules(server, self._pod_cidr)
                 yield Finding("upstream-node-only", severity, cause, fix, commands=rules)
             elif probes[0].role == "upstream":
