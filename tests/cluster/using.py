@@ -3,21 +3,30 @@
 import contextlib
 import json
 import subprocess
+import sys
 
 import pytest
 
+from tests.cluster.cluster import SERVICE_IP
 from tests.cluster.images import IMAGE
 from tests.support.tools import DNSPATH
 
 # The first test also waits for the cluster and the image.
 IN_THE_CLUSTER = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
+_NEIGHBOUR = f"""
+import dns.message, dns.query, time
+while True:
+    dns.query.udp(dns.message.make_query("private.example", "A"), "{SERVICE_IP}")
+    time.sleep(0.2)
+"""
 
-def start(cluster, command, *arguments):
+
+def start(cluster, command, *arguments, environ=None):
     """`dnspath kube COMMAND`, in a process group of its own as under a shell."""
     return subprocess.Popen(
         [*cluster.enter_network, *DNSPATH, "kube", command, "--image", IMAGE, *map(str, arguments)],
-        env=cluster.environ,
+        env=cluster.environ | (environ or {}),
         cwd=cluster.state,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -61,6 +70,16 @@ def left_behind(cluster):
 def manifests(folder):
     runs = (json.loads(path.read_text()) for path in folder.glob("*/manifest.json"))
     return {run["variant"]: run for run in runs}
+
+
+@contextlib.contextmanager
+def neighbour(cluster):
+    """Another client of cluster DNS."""
+    with subprocess.Popen([*cluster.enter_network, sys.executable, "-c", _NEIGHBOUR]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 @contextlib.contextmanager

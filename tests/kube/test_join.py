@@ -52,7 +52,9 @@ def test_half_of_the_loads_nodes_do_not_pass_for_all(tmp_path):
     assert run["not_measured"] == {"capture": "it is full", "conntrack": "it is full"}
 
 
-@pytest.mark.parametrize(("view", "why"), [({"unanswered": 100}, "did not see replies"), ({"seen": 0}, "queries")])
+@pytest.mark.parametrize(
+    ("view", "why"), [({"unanswered": 100}, "did not see replies"), ({"seen": 0}, "queries"), ({"seen": 50}, "queries")]
+)
 def test_packets_that_the_node_cannot_see_are_not_reported_as_lost(tmp_path, view, why):
     run = joined(tmp_path, **view)
     assert run["capture"] is None and why in run["not_measured"]["capture"] and run["conntrack"]

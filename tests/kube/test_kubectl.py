@@ -30,7 +30,10 @@ def no_waiting(monkeypatch):
     [
         (f'E1225 11:00:00.1 7 memcache.go:265] "Unhandled Error"\n{REFUSED}', Unreachable, "check the kubeconfig"),
         ("Unable to connect to the server: x509: certificate has expired", Unreachable, "certificate has expired"),
-        ("error: You must be logged in to the server (Unauthorized)", KubectlError, "log in"),
+        ("error: You must be logged in to the server (Unauthorized)", Unreachable, "log in"),
+        ("Error from server (InternalError): etcdserver: leader changed", Unreachable, "leader changed"),
+        ("Error from server: error dialing backend: No agent available", Unreachable, "No agent available"),
+        ('Error from server (Conflict): Operation cannot be fulfilled on resourcequotas "q"', Unreachable, "quotas"),
         ('error: context "prod" does not exist', KubectlError, "kubectl config get-contexts"),
         ('Error from server (NotFound): namespaces "shop" not found', NotFound, 'namespaces "shop" not found'),
         (
@@ -65,11 +68,9 @@ def test_lacking_rights_are_named_before_anything_is_made(kubectl):
         access.require(Kubectl(None, "shop"), [("create", "jobs.batch"), ("create", "pods/exec")])
 
 
-def test_a_read_survives_a_hiccup_and_a_create_is_never_repeated(kubectl):
+def test_a_read_survives_a_hiccup(kubectl):
     kubectl.on("get pods", [])
-    kubectl.on("get pods|create", fails=REFUSED, times=3)
-    with pytest.raises(Unreachable):
-        Kubectl().create([JOB])
+    kubectl.on("get pods", fails=REFUSED, times=3)
     assert Kubectl().find("pods") == [] and len(kubectl.calls) == 4
 
 
@@ -110,7 +111,24 @@ def test_a_create_that_may_have_arrived_is_deleted_too(kubectl, live):
     kubectl.on("create", fails="error: unexpected EOF")
     with pytest.raises(Unreachable), live:
         live.create_job(JOB)
-    assert "delete job/t-load --ignore-not-found" in kubectl.calls[1]
+    assert "delete job/t-load --ignore-not-found" in kubectl.calls[-2]
+
+
+def test_a_create_whose_answer_was_lost_makes_one_job(kubectl, live):
+    kubectl.on("create", fails='Error from server (AlreadyExists): jobs.batch "t-load" already exists')
+    kubectl.on("create", fails="error: unexpected EOF", times=1)
+    kubectl.on("get jobs --field-selector=metadata.name=t-load", [JOB])
+    with live:
+        assert live.create_job(JOB).object == JOB
+
+
+def test_ctrl_c_ends_a_clean_up_that_cannot_reach_the_cluster(kubectl, live, monkeypatch):
+    kubectl.on("delete", fails=REFUSED)
+    monkeypatch.setattr(time, "sleep", lambda pause_s: pause_s >= 1 and signal.raise_signal(signal.SIGINT))
+    with live:
+        live.create_job(JOB)
+    assert sum("delete" in call for call in kubectl.calls) == 2
+    assert "it was interrupted. To finish it:\n  kubectl " in live.said[0]
 
 
 def test_a_clean_up_that_fails_gives_the_command_and_keeps_the_first_error(kubectl, live):
@@ -118,7 +136,7 @@ def test_a_clean_up_that_fails_gives_the_command_and_keeps_the_first_error(kubec
     kubectl.on("delete", fails=REFUSED)
     with pytest.raises(HarnessError, match="Job t-load was deleted by someone else"), live:
         live.wait([live.create_job(JOB)], lambda job: False, 60)
-    assert "kubectl --context=prod --namespace=shop delete jobs," in live.said[0] and "dnspath/run=t" in live.said[0]
+    assert "kubectl --context=prod --namespace=shop delete job/t-load" in live.said[0]
 
 
 def test_a_job_that_never_starts_is_reported_with_its_last_event(kubectl, live):

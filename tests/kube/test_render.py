@@ -9,8 +9,13 @@ from hypothesis import strategies as st
 
 from dnspath.cli.kube import app
 from dnspath.errors import HarnessError, InputError
+from dnspath.kube.jobs import JobMaker
+from dnspath.kube.load_jobs import Load, load_objects
+from dnspath.kube.pod_dns import load_dns
 from dnspath.kube.render import as_yaml
+from dnspath.kube.settings import PodSettings
 from dnspath.scenario.model import RunSpec
+from dnspath.scenario.pod import Pod
 from tests.support.tools import dnspath
 
 IMAGE = "registry.example/dnspath:1"
@@ -90,6 +95,19 @@ def test_only_the_workers_can_reach_the_master_and_they_need_no_lookup_for_it(re
     assert f"--master-host=$({variable})" in pod_of(objects["worker"])["containers"][0]["command"]
     assert objects["worker"]["spec"]["parallelism"] == 3
     assert pod_of(objects["worker"])["topologySpreadConstraints"][0]["labelSelector"]["matchLabels"] == workers
+
+
+def test_later_runs_keep_each_worker_to_a_node_of_the_first_and_leave_the_master_free():
+    spec = RunSpec.model_validate({"scenario": "s", "variant": "v", "load": {"workers": 2}})
+    *_, master, workers = load_objects(JobMaker("t", PodSettings(IMAGE)), Load(spec, {}, nodes=("a", "b")))
+    assert "affinity" not in pod_of(master) and json.dumps(pod_of(workers)["affinity"]).count("metadata.name") == 2
+    assert pod_of(workers)["topologySpreadConstraints"][0]["whenUnsatisfiable"] == "DoNotSchedule"
+
+
+def test_a_named_server_is_spelled_out_even_where_one_nodes_kubelet_gives_the_same():
+    dns = load_dns(Pod(), ["10.96.0.10"], "search svc.cluster.local CORP.example\nnameserver 10.96.0.10\n")
+    config = {"nameservers": ["10.96.0.10"], "searches": ["svc.cluster.local", "corp.example"]}
+    assert dns == {"dnsPolicy": "None", "dnsConfig": config}
 
 
 def test_ndots_and_options_go_through_dns_config_and_not_through_the_load(render):
@@ -226,6 +244,22 @@ def test_each_worker_asks_its_own_nodes_cache_and_node_pods_get_only_what_they_n
     }
     with pytest.raises(InputError, match="name them with --node"):
         render("--variant", "cache")
+
+
+def test_cluster_dns_on_every_node_does_not_put_an_observer_on_every_node(render, with_cluster_dns):
+    with_cluster_dns.on("k8s-app=kube-dns", [dns_pod(f"{n:03}", f"10.244.{n}.2") for n in range(200)])
+    for variant, observers in (("service", 21), ("replica-150", 2)):
+        objects = render("--variant", variant, "--node", "x", "--observe")
+        assert sum(name.startswith("observer") for name in objects) == observers
+    assert pod_of(objects["observer-2"])["nodeName"] == "node-149"
+
+
+def test_an_out_folder_that_cannot_be_written_is_refused_before_any_pod_is_made(with_cluster_dns, tmp_path):
+    with_cluster_dns.on("create", '{"status": {"allowed": true}}' * 9)
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="cannot write results in"):
+        app(["run", "--image", IMAGE, "--out", str(tmp_path / "file" / "out")], standalone_mode=False)
+    assert sum("create" in call for call in with_cluster_dns.calls) == 1  # the question about rights
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dnspath.kube.trouble import job_trouble, pod_trouble
+from dnspath.kube.trouble import job_trouble, pod_trouble, room_is_being_made
 
 UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "0/3 nodes"}
 
@@ -40,8 +40,30 @@ def test_a_pod_may_wait_for_the_autoscalers_node():
     assert "cannot be scheduled: 0/3 nodes" in pod_trouble(pod(conditions=[UNSCHEDULABLE])).message
 
 
+@pytest.mark.parametrize(
+    ("reason", "waits"), [("TriggeredScaleUp", True), ("Nominated", True), ("FailedScheduling", False)]
+)
+def test_both_autoscalers_are_heard(reason, waits):
+    assert room_is_being_made(pod(), [{"reason": reason}]) == waits
+
+
 def test_only_this_jobs_own_refusals_count():
     job = {"metadata": {"name": "j", "uid": "1"}}
     refusal = {"reason": "FailedCreate", "message": "Error creating: exceeded quota"}
     assert job_trouble(job, [{**refusal, "involvedObject": {"uid": "2"}}]) is None
-    assert job_trouble(job, [{**refusal, "involvedObject": {"uid": "1"}}]).message.endswith("j: exceeded quota")
+    assert job_trouble(job, [{**refusal, "involvedObject": {"uid": "1"}}]).message.endswith(
+        "j: exceeded quota; lower --cpu, --memory or --workers"
+    )
+
+
+@pytest.mark.parametrize(
+    ("refusal", "is_final"),
+    [
+        ("exceeded quota: q, used: pods=9", False),
+        ('resourcequotas "q": the object has been modified', False),
+        ("failed quota: q: must specify limits.cpu", True),
+    ],
+)
+def test_a_new_job_may_try_again_after_a_refusal_that_can_pass(refusal, is_final):
+    events = [{"reason": "FailedCreate", "message": refusal, "involvedObject": {"uid": "1"}}]
+    assert bool(job_trouble({"metadata": {"name": "j", "uid": "1"}}, events, is_new=True)) == is_final

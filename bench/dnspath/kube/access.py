@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dnspath.kube.kubectl import Forbidden, Kubectl, KubectlError, Object
+from dnspath.kube.kubectl import Forbidden, Kubectl, KubectlError, Object, patiently
 
 Right = tuple[str, str]  # a verb, and a resource as in `kubectl auth can-i`
 
@@ -57,7 +57,7 @@ def rights_to_make(*resources: str) -> list[Right]:
 
 def require(kubectl: Kubectl, rights: Sequence[Right]) -> None:
     """Asked before anything is made: one who may create but not collect or delete would be left with a mess."""
-    reviews = kubectl.create([_review(kubectl, right) for right in rights])
+    reviews = patiently(lambda: kubectl.create([_review(kubectl, right) for right in rights]))
     if lacking := [
         " ".join(right) for right, done in zip(rights, reviews, strict=True) if not done["status"]["allowed"]
     ]:

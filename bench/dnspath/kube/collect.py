@@ -11,27 +11,25 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from dnspath.errors import HarnessError
-from dnspath.kube.kubectl import Kubectl, KubectlError, Unreachable
+from dnspath.kube.kubectl import Kubectl, KubectlError, Unreachable, patiently
 
-_ATTEMPTS = 3
 _FETCHED_WITHIN_S = 1800
 
 
 def fetch(kubectl: Kubectl, pod: str, container: str, prepare: str, into: Path) -> None:
     """`prepare` is a shell command that ends in the folder to copy. Files that `into` already has are kept."""
     script = f"{prepare} && tar --create --use-compress-program='gzip -1' --exclude='./.*' ."
-    for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            with tempfile.TemporaryFile(dir=into) as archive:
-                command = ("exec", pod, f"--container={container}", "--", "sh", "-c", script)
-                kubectl.run(*command, into=archive, timeout_s=_FETCHED_WITHIN_S)
-                unpack(archive, into)
-                return
-        except Unreachable:
-            if attempt == _ATTEMPTS:
-                raise
-        except OSError as error:
-            raise HarnessError(f"cannot write results in {into}: {error.strerror}") from None
+    command = ("exec", pod, f"--container={container}", "--", "sh", "-c", script)
+
+    def attempt() -> None:
+        with tempfile.TemporaryFile(dir=into) as archive:
+            kubectl.run(*command, into=archive, timeout_s=_FETCHED_WITHIN_S)
+            unpack(archive, into)
+
+    try:
+        patiently(attempt)
+    except OSError as error:
+        raise HarnessError(f"cannot write results in {into}: {error.strerror}") from None
 
 
 def unpack(archive: IO[bytes], into: Path) -> None:

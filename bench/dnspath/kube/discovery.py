@@ -29,6 +29,7 @@ class ClusterDns:
     node_caches: tuple[DnsPod, ...] = ()
     node_cache_addresses: tuple[str, ...] = ()  # the same on every node; the first is the cache's own
     unreadable: str | None = None  # why some of this is missing
+    selector: str = ""  # of the replicas, if they can be listed
 
 
 def find_cluster_dns(kubectl: Kubectl, service: str) -> ClusterDns:
@@ -43,7 +44,7 @@ def find_cluster_dns(kubectl: Kubectl, service: str) -> ClusterDns:
     address = spec["clusterIP"]
     selector = ",".join(f"{key}={value}" for key, value in spec.get("selector", {}).items())
     try:
-        replicas = _ready_pods(kubectl, selector) if selector else []
+        replicas = ready_replicas(kubectl, selector)
         caches = _ready_pods(kubectl, _NODE_LOCAL_PODS)
     except Forbidden:
         return ClusterDns(namespace, address, unreadable=f"you are forbidden to list the pods in {namespace}")
@@ -58,11 +59,16 @@ def find_cluster_dns(kubectl: Kubectl, service: str) -> ClusterDns:
     return ClusterDns(
         namespace,
         address,
-        tuple(_dns_pod(pod, 9153) for pod in replicas),
+        replicas,
         tuple(_dns_pod(pod, 9253) for pod in caches),
         tuple(cache_addresses),
         None if address else f"the node-local cache answers for {service}, and there is no {_NODE_LOCAL_BYPASS}",
+        selector,
     )
+
+
+def ready_replicas(kubectl: Kubectl, selector: str) -> tuple[DnsPod, ...]:
+    return tuple(_dns_pod(pod, 9153) for pod in _ready_pods(kubectl, selector)) if selector else ()
 
 
 def configured_proxy_mode(kubectl: Kubectl) -> str | None:

@@ -14,6 +14,8 @@ RUN_LABEL = "dnspath/run"
 ROLE_LABEL = "dnspath/role"
 _KEPT_AFTER_END_S = 24 * 3600
 _USUAL_MEMORY_BYTES = 256 * 2**20
+# The results are in the pod, so an autoscaler that empties its node to save money would lose them.
+_STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 
 
 @dataclass(frozen=True)
@@ -64,21 +66,21 @@ class JobMaker:
         return {
             "restartPolicy": "Never",
             "automountServiceAccountToken": False,
+            "enableServiceLinks": False,  # a Service named locust-web would set LOCUST_WEB_PORT
             "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
             **({"imagePullSecrets": secrets} if secrets else {}),
             "containers": list(containers),
             "volumes": [{"name": "results", "emptyDir": {}}, {"name": "tmp", "emptyDir": {}}],
         }
 
-    def placement(self) -> Object:
+    def placement(self, nodes: Sequence[str] = ()) -> Object:
+        """`nodes` narrow the user's choice."""
         settings = self.settings
         spec: Object = {"nodeSelector": {"kubernetes.io/os": "linux", **settings.node_selector}}
         if settings.tolerations:
             spec["tolerations"] = list(settings.tolerations)
-        if settings.nodes:
-            terms = [
-                {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [n]}]} for n in settings.nodes
-            ]
+        if nodes := sorted({*(nodes or settings.nodes)}):
+            terms = [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [n]}]} for n in nodes]
             required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
             spec["affinity"] = {"nodeAffinity": required}
         return spec
@@ -96,7 +98,7 @@ class JobMaker:
     ) -> Object:
         pod_metadata = {
             "labels": {**(labels or {}), **self.labels(role)},
-            "annotations": {"kubectl.kubernetes.io/default-container": pod["containers"][0]["name"]},
+            "annotations": {"kubectl.kubernetes.io/default-container": pod["containers"][0]["name"], **_STAY},
         }
         return self.resource("batch/v1", "Job", role, suffix=suffix, namespace=namespace) | {
             "spec": {

@@ -13,6 +13,7 @@ from dnspath.results.stored import StoredRun
 PARTIAL = "partial"  # the role of a node or capture whose figures would pass for the whole load's, and are not
 _MOST_QUERIES_OF_A_LOOKUP = 64  # for the system profile, which cannot count them
 _TOLERATED_DISAGREEMENT = 0.01
+_LEAST_SEEN = 0.75  # of the queries sent; the two counts part a little at the edges of a run
 
 
 def note_coverage(
@@ -76,18 +77,21 @@ def _withdraw(recorder: Recorder, what: str, why: str, section: str, names: Coll
 
 def _contradiction(run: StoredRun, points: Mapping[str, Object]) -> str | None:
     """An eBPF data plane can hand packets to a pod past its link's end on the node, and they would look lost."""
-    sent = of_troubled = 0
+    sent = counted = of_troubled = 0
     for batch in run.batches("lookups", ["warmup", "queries", "stalled", "failed"]):
         lookups = batch.filter(pc.invert(batch["warmup"]))
         queries = lookups["queries"].fill_null(_MOST_QUERIES_OF_A_LOOKUP)
         sent += pc.sum(queries).as_py() or 0
+        counted += pc.sum(lookups["queries"]).as_py() or 0
         of_troubled += pc.sum(queries.filter(pc.or_(lookups["stalled"], lookups["failed"]))).as_py() or 0
-    seen, unanswered = (sum(point.get(key, 0) for point in points.values()) for key in ("queries", "unanswered"))
+    seen, unanswered, dropped = (
+        sum(point.get(key, 0) for point in points.values()) for key in ("queries", "unanswered", "dropped_by_capture")
+    )
     # musl asks all its nameservers at once, so one of them can be silent with no lookup the worse for it.
     profiles = run.manifest["spec"]["pod"]["profile"]
     races = any(name.startswith("musl") for name in profiles) and run.manifest["resolv_conf"].count("nameserver") > 1
-    if sent and not seen:
-        return "the node did not see the load's queries on its pods' links, as happens with some data planes"
+    if (sent and not seen) or seen + dropped < _LEAST_SEEN * counted:
+        return "the node missed the load's queries on its pods' links, as happens with some data planes and meshes"
     if unanswered > of_troubled + _TOLERATED_DISAGREEMENT * seen and not races:
         return "the node did not see replies that the load received, as happens with eBPF host routing"
     return None

@@ -1,4 +1,4 @@
-"""Calling kubectl, and turning its failures into messages that say what to do."""
+"""Calling kubectl, again where that helps, and turning its failures into messages that say what to do."""
 
 from __future__ import annotations
 
@@ -7,16 +7,19 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from dnspath.errors import HarnessError
 
 Object = dict[str, Any]  # a Kubernetes object, or a part of one, as JSON
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _ANSWER_WITHIN_S = 60
-_READ_ATTEMPTS = 4
+_PAUSES_S = (1, 2, 4, 8, 15)
 
 
 class KubectlError(HarnessError):
@@ -31,8 +34,12 @@ class NotFound(KubectlError):
     pass
 
 
+class AlreadyExists(KubectlError):
+    pass
+
+
 class Unreachable(KubectlError):
-    """No answer from the API server, which may pass."""
+    """The API server did not serve the request, for a reason that may pass: the network, its load, an expired login."""
 
 
 _KINDS_OF_FAILURE: tuple[tuple[str, type[KubectlError], str], ...] = (
@@ -40,7 +47,7 @@ _KINDS_OF_FAILURE: tuple[tuple[str, type[KubectlError], str], ...] = (
     (r"\(NotFound\)", NotFound, "{}"),
     (
         r"Unauthorized|must be logged in|provide credentials|getting credentials",
-        KubectlError,
+        Unreachable,
         "the cluster did not accept your credentials ({}); log in, until `kubectl get pods` works",
     ),
     (
@@ -49,10 +56,18 @@ _KINDS_OF_FAILURE: tuple[tuple[str, type[KubectlError], str], ...] = (
         "{}; `kubectl config get-contexts` lists those that --context takes",
     ),
     (
-        r"Unable to connect|connection .*(refused|reset|lost)|timeout|timed out|EOF|ServiceUnavailable|TooManyRequests",
+        r"\((InternalError|Timeout|ServerTimeout|ServiceUnavailable|TooManyRequests|Conflict)\)|etcdserver:"
+        r"|dialing backend|error sending request|doesn't have a resource type",  # the last when discovery failed
+        Unreachable,
+        "the cluster could not serve a request: {}",
+    ),
+    (
+        r"Unable to connect|connection .*(refused|reset|lost)|timeout|timed out|EOF|broken pipe|http2:|websocket:"
+        r"|stream error|deadline exceeded",
         Unreachable,
         "cannot reach the cluster ({}); check the kubeconfig and --context",
     ),
+    (r"\(AlreadyExists\)", AlreadyExists, "{}"),
 )
 
 
@@ -66,12 +81,37 @@ def explain_failure(stderr: str) -> KubectlError:
     return KubectlError(f"kubectl failed: {said}")
 
 
+def patiently(request: Callable[[], Result]) -> Result:
+    """For requests that do no harm when repeated: a VPN's hiccup should not end an hour's test."""
+    deadline_s = time.monotonic() + sum(_PAUSES_S)
+    for pause_s in _PAUSES_S:
+        try:
+            return request()
+        except Unreachable:
+            if time.monotonic() > deadline_s:
+                raise
+        time.sleep(pause_s)
+    return request()
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    pool = ThreadPoolExecutor(8)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # after an interrupt, deleting the pods ends what is under way
+
+
 @dataclass(frozen=True)
 class Kubectl:
     """One namespace of one cluster. None leaves the choice to the kubeconfig."""
 
     context: str | None = None
     namespace: str | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--{flag}={value}" for flag, value in vars(self).items() if value]
 
     def within(self, namespace: str | None) -> Kubectl:
         return Kubectl(self.context, namespace or self.namespace)
@@ -80,9 +120,8 @@ class Kubectl:
         program = shutil.which("kubectl")
         if program is None:
             raise KubectlError("kubectl is not on PATH; install it, and point it at the cluster")
-        scope = [f"--{flag}={value}" for flag, value in vars(self).items() if value]
         # In a session of its own, Ctrl-C does not cut it short: dnspath decides what must still be finished.
-        command = [program, *scope, *arguments]
+        command = [program, *self.flags, *arguments]
         return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
 
     def run(
@@ -101,13 +140,7 @@ class Kubectl:
         return (stdout or b"").decode(errors="replace")
 
     def run_patiently(self, *arguments: str, send: str = "") -> str:
-        """For requests that do no harm when repeated: a VPN's hiccup should not end an hour's test."""
-        for attempt in range(1, _READ_ATTEMPTS):
-            try:
-                return self.run(*arguments, send=send)
-            except Unreachable:
-                time.sleep(2 * attempt)
-        return self.run(*arguments, send=send)
+        return patiently(lambda: self.run(*arguments, send=send))
 
     def get(self, *arguments: str) -> Object:
         return _objects(self.run_patiently("get", *arguments, "--output=json"))[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import shlex
 import subprocess
 import tempfile
 import time
@@ -15,11 +16,12 @@ from dnspath.kube import trouble
 from dnspath.kube.inpod import READY
 from dnspath.kube.interrupts import Interrupts
 from dnspath.kube.jobs import RUN_LABEL
-from dnspath.kube.kubectl import Forbidden, Kubectl, KubectlError, NotFound, Object
+from dnspath.kube.kubectl import AlreadyExists, Forbidden, Kubectl, KubectlError, NotFound, Object, patiently
 from dnspath.results.stored import StoredRun
 
 _POLL_S = 0.5
-_SCHEDULED_WITHIN_S = 15  # time for a pod that is leaving to go, or for an autoscaler to speak up
+_GRACE_S = 15  # time for a pod that is leaving to go, a quota to be counted again, or an autoscaler to speak up
+_DELETED_WITHIN_S = 20
 _GONE_WITHIN_S = 90
 _SEARCHED_LINES, _LAST_LINES = 60, 5
 _OWN_ERROR = re.compile(r"^dnspath: |ERROR/dnspath: dnspath: ")
@@ -61,18 +63,18 @@ class Job:
         if self.object is None:
             return f"Job {self.name} was deleted by someone else"
         age_s = time.monotonic() - self._created_s
-        waits = len(self.pods) < self.wanted_pods or any(map(trouble.is_unscheduled, self.pods))
-        events = self._events() if waits and age_s > 2 * _POLL_S else []
-        scaling = {event["involvedObject"].get("name") for event in events if event.get("reason") == "TriggeredScaleUp"}
+        is_new = age_s < _GRACE_S
         for pod in self.pods:
             name = pod["metadata"]["name"]
-            if found := trouble.pod_trouble(pod, node_is_coming=age_s < _SCHEDULED_WITHIN_S or name in scaling):
+            may_wait = is_new or (trouble.is_unscheduled(pod) and trouble.room_is_being_made(pod, self._events(name)))
+            if found := trouble.pod_trouble(pod, node_is_coming=may_wait):
                 return found.message + (self._last_words(name, found.log_of) if found.log_of else "")
-        if found := trouble.job_trouble(self.object, events):
+        events = self._events(self.name) if len(self.pods) < self.wanted_pods and age_s > 2 * _POLL_S else []
+        if found := trouble.job_trouble(self.object, events, is_new=is_new):
             return found.message
         if any(map(trouble.is_leaving, self.pods)):
             return f"a pod of Job {self.name} was deleted"
-        if not self.pods and self._events_are_forbidden and age_s > _SCHEDULED_WITHIN_S:
+        if not self.pods and self._events_are_forbidden and not is_new:
             return (
                 f"Job {self.name} got no pod, as happens when a policy or a quota refuses it; "
                 "its events would say which, but you are forbidden to list them"
@@ -80,8 +82,8 @@ class Job:
         return None
 
     def why_late(self) -> str:
-        names = {self.name, *(pod["metadata"]["name"] for pod in self.pods)}
-        said = [event.get("message", "") for event in self._events() if event["involvedObject"].get("name") in names]
+        pending = (pod["metadata"]["name"] for pod in self.pods if pod["status"].get("phase") == "Pending")
+        said = [event.get("message", "") for event in self._events(next(pending, self.name))]
         return f"its last event: {said[-1]}" if said else "the cluster gives no reason"
 
     def log_lines(self, container: str) -> list[str]:
@@ -100,9 +102,10 @@ class Job:
             self._follower.wait()
         self._log.close()
 
-    def _events(self) -> list[Object]:
+    def _events(self, name: str) -> list[Object]:
         try:
-            return self.kubectl.find("events", "--sort-by=.metadata.resourceVersion")
+            about = f"--field-selector=involvedObject.name={name}"  # a busy namespace has thousands of others
+            return self.kubectl.find("events", about, "--sort-by=.metadata.resourceVersion")
         except Forbidden:
             self._events_are_forbidden = True
             return []
@@ -134,13 +137,16 @@ class LiveRun:
         with self._interrupts.put_off():
             for job in self._jobs:
                 job.close()
+            if self._made:
+                self._display.status("deleting what was made")
             for kubectl, names in self._made.items():
                 self._delete(kubectl, names)
 
     def create_job(self, manifest: Object, owned: Sequence[Object] = ()) -> Job:
         """What it owns goes when it goes, so even after a kill -9 here its time to live removes everything."""
         kubectl = self._kubectl.within(manifest["metadata"].get("namespace"))
-        (created,) = self._create(kubectl, [manifest])
+        named = f"--field-selector=metadata.name={manifest['metadata']['name']}"
+        (created,) = self._create(kubectl, [manifest]) or kubectl.find("jobs", named)
         owner = {"apiVersion": "batch/v1", "kind": "Job", **{key: created["metadata"][key] for key in ("name", "uid")}}
         self._create(kubectl, [each | {"metadata": {**each["metadata"], "ownerReferences": [owner]}} for each in owned])
         self._jobs.append(Job(kubectl, created))
@@ -177,28 +183,39 @@ class LiveRun:
                 raise HarnessError(why)
 
     def _create(self, kubectl: Kubectl, objects: list[Object]) -> list[Object]:
+        """Returns nothing if an earlier attempt made them and its answer was lost. Their names are this run's alone."""
+
+        def attempt() -> list[Object]:
+            try:
+                with self._interrupts.put_off():  # a request that is cut off can still arrive, after the clean-up
+                    return kubectl.create(objects)
+            except AlreadyExists:
+                return []
+            finally:
+                self._interrupts.check()
+
         if not objects:
             return []
         names = self._made.setdefault(kubectl, [])
         names += [f"{each['kind'].lower()}/{each['metadata']['name']}" for each in objects]
-        with self._interrupts.put_off():  # a request that is cut off can still arrive, after the clean-up
-            created = kubectl.create(objects)
-        self._interrupts.check()
-        return created
+        return patiently(attempt)
 
     def _delete(self, kubectl: Kubectl, names: list[str]) -> None:
-        self._display.status("deleting what was made")
+        """No signal prevents the first request. A second one ends the retries and the wait."""
+
+        def ask() -> None:
+            with self._interrupts.put_off(), contextlib.suppress(NotFound):
+                kubectl.run("delete", *names, "--ignore-not-found", "--wait=false", timeout_s=_DELETED_WITHIN_S)
+
         try:
-            with contextlib.suppress(NotFound):
-                kubectl.run_patiently("delete", *names, "--ignore-not-found", "--wait=false")
-            deadline_s = time.monotonic() + _GONE_WITHIN_S
-            while kubectl.find("pods", self._selector):
-                if time.monotonic() > deadline_s:
-                    raise KubectlError(f"its pods were still there after {_GONE_WITHIN_S} s")
-                time.sleep(_POLL_S)
-        except KubectlError as error:
-            scope = "".join(f" --{flag}={value}" for flag, value in vars(kubectl).items() if value)
-            self._display.say(
-                f"The clean-up did not finish: {error}. To finish it:\n"
-                f"  kubectl{scope} delete jobs,pods,configmaps,services,networkpolicies {self._selector}"
-            )
+            with self._interrupts.put_off(max(self._interrupts.count, 1)):
+                patiently(ask)
+                deadline_s = time.monotonic() + _GONE_WITHIN_S
+                while kubectl.find("pods", self._selector):
+                    if time.monotonic() > deadline_s:
+                        raise KubectlError(f"its pods were still there after {_GONE_WITHIN_S} s")
+                    time.sleep(_POLL_S)
+        except (KubectlError, KeyboardInterrupt) as error:
+            command = shlex.join(["kubectl", *kubectl.flags, "delete", *names, "--ignore-not-found"])
+            why = str(error) or "it was interrupted"
+            self._display.say(f"The clean-up did not finish: {why}. To finish it:\n  {command}")

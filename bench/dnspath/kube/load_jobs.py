@@ -29,6 +29,7 @@ class Load:
     dns: Object  # dnsPolicy and dnsConfig
     asks_its_node: bool = False  # its nameserver is the address of whichever node it lands on
     steered: bool = False  # by `kube run`, which starts it when the observers are ready, and fetches its results
+    nodes: tuple[str, ...] = ()  # of each sender of the first run, which later runs keep to
     hold_s: float = 0  # how long the start may be held back
     limits: Mapping[str, str] = field(default_factory=dict)  # the gate's, as environment variables
 
@@ -75,11 +76,15 @@ def _sending_job(maker: JobMaker, load: Load, role: str, flags: list[str], env: 
     settings, workers = maker.settings, load.spec.load.workers
     nameserver = {"DNSPATH_NAMESERVER": pod_field("status.hostIP")} if load.asks_its_node else {}
     pod = _pod(maker, load, flags, {**env, **nameserver}, cpu=settings.cpu, leads=workers == 1)
+    pod |= maker.placement(load.nodes)
     if load.asks_its_node and not load.steered:
         wait = program("probe", "await-cache", "$(DNSPATH_NAMESERVER)")
         pod["initContainers"] = [maker.container(GATE, wait, env=nameserver)]
     if workers > 1:
-        spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+        pod["enableServiceLinks"] = True  # for the master's address
+        one_each = len({*(load.nodes or settings.nodes)}) == workers
+        otherwise = "DoNotSchedule" if one_each else "ScheduleAnyway"
+        spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": otherwise}
         pod["topologySpreadConstraints"] = [{**spread, "labelSelector": {"matchLabels": maker.labels(role)}}]
     if settings.borrowed_labels:
         # Nothing ever meets this condition, so the pod is never ready and no Service sends it traffic.

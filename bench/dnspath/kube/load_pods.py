@@ -5,24 +5,21 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from dnspath.kube import trouble
 from dnspath.kube.collect import fetch
 from dnspath.kube.inpod import GO, LOAD_FACTS, RESULTS
 from dnspath.kube.jobs import JobMaker
-from dnspath.kube.kubectl import KubectlError, Object
+from dnspath.kube.kubectl import KubectlError, Object, Unreachable, in_parallel, patiently
 from dnspath.kube.live import LiveRun
 from dnspath.kube.load_jobs import GATE, KEEPER, LOCUST, Load, load_objects
 from dnspath.results.layout import LOGS
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 _RUN_FOLDER = f"{RESULTS}/*"
 _PROGRESS = re.compile(r"[\d,]+ lookups, [\w ,]+$")
+_STOPPED_WITHIN_S = 10
 
 
 class Sender(NamedTuple):
@@ -31,14 +28,6 @@ class Sender(NamedTuple):
     name: str
     node: str
     addresses: list[str]
-
-
-def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    pool = ThreadPoolExecutor(8)
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # after an interrupt, deleting the pods ends what is under way
 
 
 class LoadPods:
@@ -60,8 +49,12 @@ class LoadPods:
         ]
 
     @property
+    def placement(self) -> tuple[str, ...]:
+        return tuple(sorted(sender.node for sender in self.senders))
+
+    @property
     def nodes(self) -> list[str]:
-        return sorted({sender.node for sender in self.senders})
+        return sorted(set(self.placement))
 
     @property
     def has_ended(self) -> bool:
@@ -77,24 +70,33 @@ class LoadPods:
         return dict(zip((sender.name for sender in self.senders), in_parallel(read, self.senders), strict=True))
 
     def open_gates(self) -> None:
-        def open_gate(pod: Object) -> None:
+        def open_gate(pod: str) -> None:
             # The file appears after this command has returned, since the gate's end would cut the command off.
             script = f"(sleep 0.2; touch {GO}) >/dev/null 2>&1 &"
-            self._kubectl.execute(pod["metadata"]["name"], GATE, "sh", "-c", script)
+            try:
+                self._kubectl.run("exec", pod, f"--container={GATE}", "--", "sh", "-c", script)
+            except KubectlError as error:
+                # An earlier attempt may have opened it, and the pod's status can be seconds late in saying so.
+                if "running" in trouble.container_state(self._kubectl.get("pod", pod), GATE):
+                    raise Unreachable(str(error)) from None
 
-        in_parallel(open_gate, [pod for job in self._jobs for pod in job.pods])
+        pods = [pod["metadata"]["name"] for job in self._jobs for pod in job.pods]
+        in_parallel(lambda pod: patiently(lambda: open_gate(pod)), pods)
 
     def trouble(self) -> str | None:
         return next(filter(None, (job.trouble() for job in reversed(self._jobs))), None)
 
-    def facts_once_started(self) -> Object | None:
-        """Waits up to two seconds for the load to say when it begins."""
+    def facts(self) -> Object | None:
+        """Its window among them. Waits up to two seconds for the load to say when it begins."""
         file = f"{_RUN_FOLDER}/{LOAD_FACTS}"
         script = f"for _ in $(seq 20); do grep -qs measure_from_us {file} && exec cat {file}; sleep 0.1; done"
         if not self.leader.all_in(KEEPER, "running"):
             return None
         text = self._kubectl.execute(self.leader.pod_name, KEEPER, "sh", "-c", script)
-        return dict(json.loads(text)) if text else None
+        try:
+            return dict(json.loads(text))
+        except ValueError:  # nothing yet, or a stream that was cut short
+            return None
 
     def progress(self) -> str:
         found = (_PROGRESS.search(line) for line in reversed(self.leader.log_lines(LOCUST)))
@@ -102,10 +104,11 @@ class LoadPods:
 
     def stop(self) -> None:
         """Ends the schedule. Lookups in flight still get a few seconds."""
-        with contextlib.suppress(KubectlError):  # it may have ended just now
-            self._kubectl.execute(self.leader.pod_name, LOCUST, "sh", "-c", "kill -TERM 1")
+        command = ("exec", self.leader.pod_name, f"--container={LOCUST}", "--", "sh", "-c", "kill -TERM 1")
+        self._kubectl.run(*command, timeout_s=_STOPPED_WITHIN_S)
 
     def fetch(self, run_dir: Path) -> None:
         fetch(self._kubectl, self.leader.pod_name, KEEPER, f"cd {_RUN_FOLDER}/", run_dir)
-        log = self._kubectl.run_patiently("logs", self.leader.pod_name, f"--container={LOCUST}")
-        (run_dir / LOGS / "locust.log").write_text(log)
+        with contextlib.suppress(KubectlError, OSError):  # the results are worth having without it
+            log = self._kubectl.run_patiently("logs", self.leader.pod_name, f"--container={LOCUST}")
+            (run_dir / LOGS / "locust.log").write_text(log)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 import re
+import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dnspath.kube.discovery import DnsPod
 from dnspath.kube.jobs import program
-from dnspath.kube.kubectl import Kubectl, KubectlError, Object
+from dnspath.kube.kubectl import Kubectl, KubectlError, Object, in_parallel
 from dnspath.results.recorder import Recorder
 
 _SAMPLE = re.compile(r'^(\w+)(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*")*)\})? (\S+)', re.MULTILINE)
@@ -22,6 +23,8 @@ _TOTALS = {
     "misses": "coredns_cache_misses_total",
     "cpu_s": "process_cpu_seconds_total",
 }
+_BACKGROUND_S = 2  # the least time over which other clients' queries are counted
+_TOLERATED_BACKGROUND = 0.05
 
 
 class Page(NamedTuple):
@@ -29,6 +32,9 @@ class Page(NamedTuple):
     counters: dict[str, float]  # summed over their labels, but for the response code
     version: str | None
     started_s: float | None
+
+
+Pages = Mapping[DnsPod, Page | None]
 
 
 def parse_page(text: str, time_us: int) -> Page | None:
@@ -50,9 +56,7 @@ def parse_page(text: str, time_us: int) -> Page | None:
     return None if version is None else Page(time_us, dict(counters), version, started_s)
 
 
-def read_pages(
-    kubectl: Kubectl, pod: str, container: str, servers: Sequence[DnsPod], their_namespace: str
-) -> dict[DnsPod, Page | None]:
+def read_pages(kubectl: Kubectl, pod: str, container: str, servers: Sequence[DnsPod], their_namespace: str) -> Pages:
     """From one of the run's pods, or else through the API server, which network policies often let in."""
     if not servers:
         return {}
@@ -62,10 +66,20 @@ def read_pages(
         answer = json.loads(kubectl.execute(pod, container, *program("probe", "scrape", *urls)))
     except (KubectlError, ValueError):
         return dict.fromkeys(servers)
-    return {
-        server: parse_page(text or _through_api_server(kubectl, server, their_namespace), answer["time_us"])
-        for server, text in zip(servers, answer["pages"], strict=True)
-    }
+    pages = in_parallel(
+        lambda pair: parse_page(pair[1] or _through_api_server(kubectl, pair[0], their_namespace), answer["time_us"]),
+        zip(servers, answer["pages"], strict=True),
+    )
+    return dict(zip(servers, pages, strict=True))
+
+
+def read_twice(read: Callable[[], Pages]) -> tuple[Pages, Pages]:
+    """Before the load, so that the rise between the two is other clients' alone."""
+    first = read()
+    if not any(first.values()):
+        return first, first
+    time.sleep(_BACKGROUND_S)
+    return first, read()
 
 
 def _through_api_server(kubectl: Kubectl, server: DnsPod, namespace: str) -> str:
@@ -76,22 +90,48 @@ def _through_api_server(kubectl: Kubectl, server: DnsPod, namespace: str) -> str
         return ""
 
 
+def _queries_between(first: Page, last: Page) -> float:
+    return last.counters.get(_TOTALS["queries"], 0) - first.counters.get(_TOTALS["queries"], 0)
+
+
+def _others_doing(idle: Pages, before: Pages, after: Pages) -> str | None:
+    """Why the servers' rises cannot be put down to the load, if they cannot."""
+    rise = others = 0.0
+    for server, first in before.items():
+        earlier, last = idle.get(server), after.get(server)
+        if first and last:
+            if not earlier:
+                return "the queries of their other clients could not be counted"
+            rise += max(_queries_between(first, last), 0)
+            runs_length = (last.time_us - first.time_us) / max(first.time_us - earlier.time_us, 1)
+            others += _queries_between(earlier, first) * runs_length
+    return "their counters include other clients' queries" if others > _TOLERATED_BACKGROUND * rise else None
+
+
 def record_metrics(
-    recorder: Recorder, role: str, before: Mapping[DnsPod, Page | None], after: Mapping[DnsPod, Page | None]
+    recorder: Recorder, role: str, idle: Pages, before: Pages, after: Pages, doubt: str | None = None
 ) -> None:
+    """A server's totals are read as the load's, so with any `doubt` of that its counters go only in the table."""
+    key = role.replace("-", "_")
+    doubt = doubt or _others_doing(idle, before, after)
     for server, first in before.items():
         last = after.get(server)
         facts: Object = {"role": role, "stand_in": False, "addresses": [server.address], "node": server.node}
         if first is None or last is None:
             why = f"no CoreDNS metrics could be read at port {server.metrics_port}, from a pod or by the API's proxy"
-            recorder.note({"not_measured": {f"{role.replace('-', '_')}_metrics": why}})
+            recorder.note({"not_measured": {f"{key}_metrics": why}})
         elif first.started_s is not None and abs((last.started_s or 0) - first.started_s) > 2:
             recorder.note({"notes": [f"{server.name} restarted during the run, so its counters are left out"]})
         else:
             # A counter appears only once it has counted something.
             start = dict.fromkeys(last.counters, 0.0) | first.counters
-            rises = {key: last.counters[name] - start[name] for key, name in _TOTALS.items() if name in last.counters}
-            facts |= {key: round(rise, 3) if key == "cpu_s" else round(rise) for key, rise in rises.items()}
+            rises = {
+                total: last.counters[name] - start[name] for total, name in _TOTALS.items() if name in last.counters
+            }
+            if doubt:
+                recorder.note({"not_measured": {f"{key}_queries": f"{doubt}; the counters table has the raw figures"}})
+            else:
+                facts |= {total: round(rise, 3) if total == "cpu_s" else round(rise) for total, rise in rises.items()}
             where = {"node": server.node, "source": "metrics", "scope": server.name}
             for time_us, counters in ((first.time_us, start), (last.time_us, last.counters)):
                 rows = ({"time_us": time_us, **where, "name": name, "value": n} for name, n in counters.items())

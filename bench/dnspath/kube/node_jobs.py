@@ -33,7 +33,6 @@ def _node_job(
         "nodeName": node,
         "tolerations": [{"operator": "Exists"}],
         "hostNetwork": True,
-        "enableServiceLinks": False,
     }
     pod["securityContext"] |= {"runAsNonRoot": False, "runAsUser": 0}  # added capabilities reach no other user
     namespace = maker.settings.privileged_namespace

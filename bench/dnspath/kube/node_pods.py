@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from dnspath.kube.collect import fetch
 from dnspath.kube.inpod import DONE, LOAD_FACTS, READY, RESULTS, STOP
-from dnspath.kube.kubectl import Forbidden, KubectlError, NotFound, Object
+from dnspath.kube.kubectl import Forbidden, KubectlError, NotFound, Object, in_parallel
 from dnspath.kube.live import Job, LiveRun
-from dnspath.kube.load_pods import in_parallel
 
 _FINISH = f"touch {STOP} && timeout 120 sh -c 'until [ -e {DONE} ]; do sleep 0.1; done' && cd {RESULTS}"
+
+
+def going_on_without(nodes: Iterable[str], why: str) -> str:
+    return f"Going on without an observer on {', '.join(nodes)}, so nothing guards conntrack there: {why}."
 
 
 class NodePods:
@@ -34,25 +37,27 @@ class NodePods:
             if job in failed:
                 self._lose(node, failed[job])
 
-    def check(self) -> None:
-        for node, job in list(self.jobs.items()):
-            if why := job.trouble():
-                self._lose(node, why)
+    def check(self) -> dict[str, str]:
+        """Returns why, for those that have just been lost."""
+        lost = {node: why for node, job in self.jobs.items() if (why := job.trouble())}
+        for node, why in lost.items():
+            self._lose(node, why)
+        return lost
 
     def nodes_that_said(self, line: str) -> list[str]:
         return [node for node, job in self.jobs.items() if line in job.log_lines(self._container)]
 
-    def tell(self, load_facts: Object) -> dict[str, int]:
+    def tell(self, load_facts: Object, *, stop: bool = False) -> dict[str, int]:
         """Returns when each heard, by its own clock."""
         file = f"{RESULTS}/{LOAD_FACTS}"
-        script = f"cat >{RESULTS}/.told && mv {RESULTS}/.told {file} && date +%s%6N"
-        told = json.dumps({key: load_facts.get(key) for key in ("window", "resolv_conf")})
+        script = f"cat >{RESULTS}/.told && mv {RESULTS}/.told {file}{f' && touch {STOP}' * stop} && date +%s%6N"
+        told = json.dumps({key: load_facts[key] for key in ("window", "resolv_conf") if key in load_facts})
 
         def tell_one(node: str) -> tuple[str, int] | None:
             job = self.jobs[node]
             try:
                 return node, int(job.kubectl.execute(job.pod_name, self._container, "sh", "-c", script, send=told))
-            except KubectlError:
+            except (KubectlError, ValueError):
                 return None
 
         return dict(filter(None, in_parallel(tell_one, self.jobs)))

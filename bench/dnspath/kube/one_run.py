@@ -11,31 +11,33 @@ from pathlib import Path
 from dnspath.engine.guards import CONNTRACK_LIMIT_SHARE
 from dnspath.errors import HarnessError
 from dnspath.kube import join, metrics
-from dnspath.kube.discovery import ClusterDns, DnsPod
-from dnspath.kube.inpod import TABLE_FULL, ObserverTask
+from dnspath.kube.discovery import ClusterDns, DnsPod, ready_replicas
+from dnspath.kube.inpod import ObserverTask
 from dnspath.kube.interrupts import Interrupts
 from dnspath.kube.jobs import JobMaker, program
-from dnspath.kube.kubectl import Object
+from dnspath.kube.kubectl import Kubectl, KubectlError, Object
 from dnspath.kube.live import Display, LiveRun
 from dnspath.kube.load_jobs import GATE, KEEPER, Load
 from dnspath.kube.load_pods import LoadPods
 from dnspath.kube.node_jobs import observer_job
 from dnspath.kube.node_pods import NodePods
-from dnspath.kube.paths import DnsPath
+from dnspath.kube.paths import MOST_DNS_NODES, DnsPath
 from dnspath.kube.request import Request
+from dnspath.kube.watch import Watch
+from dnspath.resolver.kubelet import read_node_file
 from dnspath.results.folder import create_run
 from dnspath.results.layout import MANIFEST
-from dnspath.results.recorder import Recorder, read_load_facts
+from dnspath.results.recorder import Recorder
 from dnspath.results.stored import StoredRun
 
-_WATCH_EVERY_S = 1.5
+_LOCUST_STARTS_WITHIN_S = 15
 _MOST_NAME_CHARACTERS = 50_000  # they travel in one argument of a command
 _NOT_ASKED_FOR = "no node observer was asked for; leave out --no-observe"
 _WRITER = "runner"  # sorts after the other writers, so that its facts replace theirs
 
 
-class CacheRefused(HarnessError):
-    """The cache could not be launched, so this variant cannot be run. Others still can."""
+class VariantRefused(HarnessError):
+    """This variant cannot be run. Others still can."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Surroundings:
     """What all the runs of a test share."""
 
     request: Request
+    kubectl: Kubectl
     dns: ClusterDns
     resolv_conf: str  # as kubelet gives it
     cluster: Object  # facts for the manifest
@@ -64,8 +67,6 @@ class OneRun:
         self._around, self._live, self._maker, self._path = around, live, maker, path
         self._load, self._display = replace(load, steered=True), around.display
         self._told_us: dict[str, int] = {}
-        self._stopped_for: str | None = None
-        self.failure: str | None = None  # the harness's own, after which the run has only what was recorded by then
         self.ended_s = 0.0
 
     def prepare(self, cool_down: CoolDown) -> None:
@@ -73,6 +74,9 @@ class OneRun:
         request, timeout_s = self._around.request, self._maker.settings.start_timeout_s
         self._load = replace(self._load, hold_s=2 * timeout_s + _seconds_until(cool_down.at_most_until_s))
         self._display.status("starting the load's pods")
+        self._replicas = self._ready_replicas()
+        if self._path.replica and self._path.replica not in self._replicas:
+            raise VariantRefused(f"{self._path.replica.name} is no longer ready, and its address may be another pod's")
         self.pods = LoadPods(self._live, self._maker, self._load)
         nodes = self.pods.nodes
         caches = request.cache_jobs(self._maker, self._path, nodes, self._load)
@@ -81,32 +85,48 @@ class OneRun:
         self._display.status("starting the pods on the nodes")
         self._caches.wait_ready(timeout_s)
         for node, why in self._caches.missing.items():
-            raise CacheRefused(f"no cache could be launched on {node}: {why}")
+            raise VariantRefused(f"no cache could be launched on {node}: {why}")
         if cool_down.addresses:
             self._display.status("cooling down, until the last run's conntrack entries have expired")
         self.observers.wait_ready(timeout_s + _seconds_until(cool_down.at_most_until_s))
         time.sleep(_seconds_until(cool_down.until_s))
-        if too_full := self._table_too_full():
+        self.watch = Watch(
+            self._live,
+            self._load,
+            self.pods,
+            observers=self.observers,
+            caches=self._caches,
+            interrupts=self._around.interrupts,
+            display=self._display,
+        )
+        if too_full := self.watch.table_too_full():
             raise HarnessError(f"no load was sent, since {too_full}")
 
     def measure(self, folder: Path) -> Path:
         """A first interrupt after the load has begun stops it, and what was measured still comes home."""
-        before = self._read_metrics(GATE)
+        idle, before = metrics.read_twice(lambda: self._read_metrics(GATE))
         self.pods.open_gates()
         self._display.status("starting Locust")
         self._await_start()
         with self._around.interrupts.put_off(1):
-            self._watch()
+            self.watch.until_ended()
             self.ended_s = time.monotonic()
             self._display.status("fetching the results")
+            self._stop_node_pods()
             after = self._read_metrics(KEEPER)
             run_dir = self._fetch(folder)
             recorder = Recorder(run_dir, _WRITER)
+            doubt = self._note_changed_replicas(recorder) or self._warmup_doubt()
             for role, servers in self._servers().items():
-                metrics.record_metrics(recorder, role, {server: before[server] for server in servers}, after)
+                metrics.record_metrics(recorder, role, idle, {each: before[each] for each in servers}, after, doubt)
             self._record(StoredRun(run_dir), recorder)
             recorder.finish()
         return run_dir
+
+    def _ready_replicas(self) -> tuple[DnsPod, ...]:
+        """Asked for each run, since an autoscaler or a rollout can change them."""
+        dns = self._around.dns
+        return ready_replicas(self._around.kubectl.within(dns.namespace), dns.selector)
 
     def _observer_jobs(self, cool_down: CoolDown) -> dict[str, Object]:
         spec, links = self._load.spec, self.pods.links()
@@ -114,7 +134,7 @@ class OneRun:
         # With no warm-up every packet counts. With one, the captures must be told of its end before it comes.
         known = {"window": {"measure_from_us": 0}, "resolv_conf": self._expected_resolv_conf()}
         jobs: dict[str, Object] = {}
-        for node in dict.fromkeys([*self.pods.nodes, *(replica.node for replica in self._around.dns.replicas)]):
+        for node in dict.fromkeys([*self.pods.nodes, *self._path.dns_nodes(self._replicas)[:MOST_DNS_NODES]]):
             senders = [sender for sender in self.pods.senders if sender.node == node]
             task = ObserverTask(
                 node=node,
@@ -141,8 +161,8 @@ class OneRun:
         return f"{self._around.resolv_conf}\noptions {' '.join(':'.join(option.values()) for option in options)}\n"
 
     def _await_start(self) -> None:
-        deadline_s = time.monotonic() + self._maker.settings.start_timeout_s + _WATCH_EVERY_S * 10
-        while not (facts := self.pods.facts_once_started()):
+        deadline_s = time.monotonic() + self._maker.settings.start_timeout_s + _LOCUST_STARTS_WITHIN_S
+        while not (facts := self.pods.facts()):
             self._live.refresh()
             if why := self.pods.trouble():
                 raise HarnessError(why)
@@ -155,57 +175,50 @@ class OneRun:
         if self._load.spec.load.warmup_s:
             self._told_us = self.observers.tell(facts)
 
-    def _watch(self) -> None:
-        began_s, total_s = time.monotonic(), self._load.sending_s
-        while True:
-            elapsed_s = time.monotonic() - began_s
-            doing = "stopping" if self._stopped_for else f"{min(elapsed_s, total_s):.0f} of {total_s:g} s"
-            self._display.status(f"{doing}  {self.pods.progress()}")
-            time.sleep(_WATCH_EVERY_S)
-            self._live.refresh()
-            self.observers.check()
-            self._caches.check()
-            lost_caches = (f"the cache on {node} was lost: {why}" for node, why in self._caches.missing.items())
-            self.failure = self.failure or self.pods.trouble() or next(lost_caches, None)
-            if self.pods.has_ended or self.pods.leader.trouble():
-                return
-            interrupted = "it was interrupted" if self._around.interrupts.count else None
-            lost = self.failure and "one of its pods was lost"
-            if not self._stopped_for and (why := interrupted or self._table_too_full() or lost):
-                self._stopped_for = why
-                if interrupted:
-                    self._display.say("Stopping the load and fetching what it measured. Ctrl-C again skips that.")
-                self.pods.stop()
-
-    def _table_too_full(self) -> str | None:
-        nodes = self.observers.nodes_that_said(TABLE_FULL) if self._load.spec.load.stop_on_conntrack else []
-        why = f"the conntrack table of {', '.join(nodes)} passed {CONNTRACK_LIMIT_SHARE:.0%}"
-        return f"{why}; --no-stop-on-conntrack goes on regardless" if nodes else None
-
     def _servers(self) -> dict[str, list[DnsPod]]:
-        dns, nodes = self._around.dns, self.pods.nodes
-        return {"cluster-dns": list(dns.replicas), "cache": [cache for cache in dns.node_caches if cache.node in nodes]}
+        """A node-local cache that this path goes past is left out, or its hits would be taken for the path's."""
+        dns, path = self._around.dns, self._path
+        asked = () if path.cache_to else path.nameservers or read_node_file(self._around.resolv_conf).nameservers
+        caches = dns.node_caches if set(asked) & set(dns.node_cache_addresses) else ()
+        return {"cluster-dns": list(self._replicas), "cache": [each for each in caches if each.node in self.pods.nodes]}
 
-    def _read_metrics(self, container: str) -> dict[DnsPod, metrics.Page | None]:
+    def _read_metrics(self, container: str) -> metrics.Pages:
         leader, servers = self.pods.leader, [server for each in self._servers().values() for server in each]
         if not leader.pods:
             return {}
         return metrics.read_pages(leader.kubectl, leader.pod_name, container, servers, self._around.dns.namespace)
 
-    def _fetch(self, folder: Path) -> Path:
+    def _stop_node_pods(self) -> None:
+        """Before the long fetch, since whatever they count from now on is other traffic's."""
         if not self.pods.leader.all_in(KEEPER, "running"):
-            raise HarnessError(self.failure or "the load's pod ended before its results could be fetched")
+            raise HarnessError(self.watch.failure or "the load's pod ended before its results could be fetched")
+        facts = self.watch.through_outage(self.pods.facts) or {}
+        self.observers.tell(facts, stop=True)
+        self._caches.tell(facts, stop=True)
+
+    def _fetch(self, folder: Path) -> Path:
         run_dir = create_run(folder, self._load.spec.model_dump(mode="json"), place="cluster")
         try:
             (run_dir / MANIFEST).unlink()  # the pod's own describes the node, where this one describes this machine
-            self.pods.fetch(run_dir)
+            self.watch.through_outage(lambda: self.pods.fetch(run_dir))
         except BaseException:
             shutil.rmtree(run_dir)
             raise
-        self.observers.tell(read_load_facts(run_dir))
         self.observers.finish(run_dir)
         self._caches.finish(run_dir)
         return run_dir
+
+    def _note_changed_replicas(self, recorder: Recorder) -> str | None:
+        try:
+            changed = sorted({pod.name for pod in set(self._replicas) ^ set(self._ready_replicas())})
+        except KubectlError:
+            return "the DNS pods could not be listed again after the run"
+        if changed:
+            recorder.note({"notes": [f"DNS pods came or went during the run: {', '.join(changed)}"]})
+        return "the DNS pods changed during the run" if changed else None
+
+    def _warmup_doubt(self) -> str | None:
+        return "their counters include the warm-up" if self._load.spec.load.warmup_s else None
 
     def _record(self, run: StoredRun, recorder: Recorder) -> None:
         around, nodes = self._around, self.pods.nodes
@@ -214,10 +227,15 @@ class OneRun:
         join.note_cluster(run, recorder, nodes, {**around.cluster, "path": self._path.description})
         if around.dns.unreadable:
             recorder.note({"not_measured": {"cluster_dns": around.dns.unreadable}})
-        if self._stopped_for and "stopped" in run.manifest:
-            recorder.note({"stopped": self._stopped_for})
-        if self.failure:
-            recorder.note({"problems": [self.failure]})
+        if around.request.observe and len(self._path.dns_nodes(self._replicas)) > MOST_DNS_NODES:
+            recorder.note({"not_measured": {"other DNS nodes": f"only the first {MOST_DNS_NODES} are observed"}})
+        if self._load.nodes and self._load.nodes != self.pods.placement:
+            moved = f"the load ran on {', '.join(self.pods.placement)}, and at first on {', '.join(self._load.nodes)}"
+            recorder.note({"notes": [moved]})
+        if self.watch.stopped_for and "stopped" in run.manifest:
+            recorder.note({"stopped": self.watch.stopped_for})
+        if self.watch.failure:
+            recorder.note({"problems": [self.watch.failure]})
         elif self._caches.missing:
             recorder.note({"not_measured": {"cache_metrics": next(iter(self._caches.missing.values()))}})
 

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dnspath.errors import HarnessError, InputError
-from dnspath.kube.discovery import ClusterDns
+from dnspath.kube.discovery import ClusterDns, DnsPod
 
 AS_IS = "as-is"
 VARIANTS = (AS_IS, "service", "replicas", "nodelocal", "cache", "cache-notrack")
 _ONE_REPLICA = re.compile(r"replica-([1-9]\d{0,3})")
+MOST_DNS_NODES = 20  # where cluster DNS is a DaemonSet, an observer would start on every node
 _FOR_THE_LABS = {"direct": "service", "masquerade": "service"}
 
 
@@ -23,6 +24,11 @@ class DnsPath:
     nameservers: tuple[str, ...] = ()  # in place of the pod's own, the same on every node
     cache_to: str | None = None  # a cache is launched on each of the load's nodes, and forwards to this address
     notrack: bool = False
+    replica: DnsPod | None = None  # the only one that is asked
+
+    def dns_nodes(self, replicas: Sequence[DnsPod]) -> list[str]:
+        """Those that its queries can reach."""
+        return list(dict.fromkeys(replica.node for replica in ([self.replica] if self.replica else replicas)))
 
 
 def parse_variant(text: str) -> str:
@@ -52,7 +58,8 @@ def _find_path(name: str, dns: ClusterDns, nameservers: tuple[str, ...]) -> DnsP
                 f"--variant {name}: the DNS Service has {len(dns.replicas)} ready pods; choose one of those"
             )
         replica = dns.replicas[int(found[1]) - 1]
-        return DnsPath(name, f"{replica.name} on {replica.node} directly, at {replica.address}", (replica.address,))
+        description = f"{replica.name} on {replica.node} directly, at {replica.address}"
+        return DnsPath(name, description, (replica.address,), replica=replica)
     if name == "nodelocal":
         if not dns.node_cache_addresses:
             mend = "for a cache of another kind give its address with --nameserver, or launch one with --variant cache"

@@ -26,7 +26,7 @@ def load_dns(pod: Pod, nameservers: Sequence[str], given: str | None) -> Object:
     """`given` is the resolv.conf that kubelet writes for `own_dns`, if a pod has reported it.
 
     Kubelet can only append nameservers and search domains. Replacing either takes dnsPolicy None, and then the rest
-    of the file must be spelled out too.
+    of the file must be spelled out too. Named servers always are, since another node's kubelet may give others.
     """
     if pod.search and (len(pod.search) > MAX_SEARCH_DOMAINS or len(" ".join(pod.search)) > MAX_SEARCH_CHARACTERS):
         raise InputError(
@@ -36,8 +36,9 @@ def load_dns(pod: Pod, nameservers: Sequence[str], given: str | None) -> Object:
     usual = read_node_file(given or assumed_resolv_conf(pod))
     wanted = read_node_file(with_overrides(usual.text, pod))
     wanted.nameservers = list(nameservers) or wanted.nameservers
-    knows_nameservers = bool(given or nameservers or pod.dns_policy == "None")
-    if knows_nameservers and (wanted.nameservers, wanted.search) != (usual.nameservers, usual.search):
+    knows_nameservers = bool(given or pod.dns_policy == "None")
+    if nameservers or (knows_nameservers and wanted.search != usual.search):
+        wanted.search = [domain.lower() for domain in wanted.search]  # a node's may have capitals; the API allows none
         return _fields("None", wanted)
     return _fields(_ordinary_policy(pod), read_node_file(with_overrides(_own_config(pod).text, pod)))
 

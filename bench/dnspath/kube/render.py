@@ -19,7 +19,7 @@ from dnspath.kube.jobs import RUN_LABEL, JobMaker
 from dnspath.kube.kubectl import Object
 from dnspath.kube.load_jobs import Load, load_objects
 from dnspath.kube.node_jobs import observer_job
-from dnspath.kube.paths import AS_IS, find_paths
+from dnspath.kube.paths import AS_IS, MOST_DNS_NODES, find_paths
 from dnspath.kube.request import Request
 
 
@@ -71,7 +71,7 @@ def render(request: Request, limits: Mapping[str, str], say: Callable[[str], Non
     # The same command gives the same names, so that its output can also be piped to `kubectl delete`.
     name = f"dnspath-{hashlib.sha256(repr((request, load, path)).encode()).hexdigest()[:6]}"
     maker = JobMaker(name, request.settings)
-    observed = dict.fromkeys([*nodes, *(replica.node for replica in dns.replicas)]) if request.observe else {}
+    observed = dict.fromkeys([*nodes, *path.dns_nodes(dns.replicas)[:MOST_DNS_NODES]]) if request.observe else {}
     objects = [
         *request.cache_jobs(maker, path, nodes, load),
         *(_observer(maker, number, node, load) for number, node in enumerate(observed, 1)),

@@ -94,7 +94,9 @@ class Request:
                 "the system profile reads only kubelet's resolv.conf, which cannot name each node's own cache; "
                 f"choose another profile, or leave out the variant {path.name}"
             )
-        dns = pod_dns.load_dns(spec.pod, path.nameservers, given)
+        # The load replaces a cache's stand-in. Naming one gives it the very search list that the other variants have.
+        nameservers = (path.cache_to,) if path.cache_to and given else path.nameservers
+        dns = pod_dns.load_dns(spec.pod, nameservers, given)
         spec = spec.model_copy(update={"pod": pod_dns.without_what_kubelet_did(spec.pod, dns, given)})
         return Load(spec, dns, asks_its_node=path.cache_to is not None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +18,12 @@ from dnspath.kube.interrupts import Interrupts
 from dnspath.kube.jobs import JobMaker
 from dnspath.kube.live import Display, LiveRun
 from dnspath.kube.load_jobs import spec_text
-from dnspath.kube.one_run import CacheRefused, CoolDown, OneRun, Surroundings
+from dnspath.kube.node_pods import going_on_without
+from dnspath.kube.one_run import CoolDown, OneRun, Surroundings, VariantRefused
 from dnspath.kube.paths import AS_IS, DnsPath, find_paths
 from dnspath.kube.request import Request
 from dnspath.kube.survey import survey
-from dnspath.results.folder import results_dir
+from dnspath.results.folder import create_run, results_dir
 from dnspath.results.stored import StoredRun
 from dnspath.scenario.model import RunSpec
 
@@ -40,6 +42,7 @@ class Runner:
         self._name = f"dnspath-{secrets.token_hex(3)}"
         self._interrupts = Interrupts()
         self._cool_down = CoolDown()
+        self._nodes: tuple[str, ...] = ()  # later runs keep to the first one's, or they would compare nodes as well
         self._unobserved: set[str] = set()
 
     def run(self) -> None:
@@ -67,8 +70,8 @@ class Runner:
             spec_text(request.load(path, spec, None).spec)
         for line in [*(f"Note: {note}" for note in notes), *_announcement(request, paths, runs)]:
             say(line)
-        if self._out:
-            results_dir(self._out, "")
+        if self._out:  # a folder that cannot be written would otherwise show only when the results come home
+            shutil.rmtree(create_run(results_dir(self._out, ""), {"variant": self._name}, place="cluster"))
 
         self._display.status("trying the image")
         with LiveRun(kubectl, self._name, self._interrupts, self._display) as live:
@@ -85,7 +88,7 @@ class Runner:
             say(line)
         cluster = {"context": kubectl.context, "namespace": kubectl.namespace, "version": connection.version}
         cluster["proxy_mode"] = configured_proxy_mode(kubectl)
-        self._around = Surroundings(request, dns, resolv_conf, cluster, self._interrupts, self._display)
+        self._around = Surroundings(request, kubectl, dns, resolv_conf, cluster, self._interrupts, self._display)
         return runs
 
     def _check_rights(self) -> None:
@@ -96,7 +99,7 @@ class Runner:
             access.require(self._kubectl.within(namespace), access.JOB_RIGHTS)
 
     def _make(self, runs: Sequence[tuple[DnsPath, RunSpec]]) -> None:
-        refused: dict[str, CacheRefused] = {}
+        refused: dict[str, VariantRefused] = {}
         for number, (path, spec) in enumerate(runs, 1):
             if path.name in refused:
                 continue
@@ -104,7 +107,7 @@ class Runner:
             self._display.begin(" ".join([f"[{number}/{len(runs)}]", spec.variant, *cell]))
             try:
                 run = self._make_one(f"{self._name}-{number}", path, spec)
-            except CacheRefused as error:
+            except VariantRefused as error:
                 refused[path.name] = error
                 self._display.say(f"Leaving out the variant {path.name}: {error}.")
                 continue
@@ -116,7 +119,7 @@ class Runner:
 
     def _make_one(self, name: str, path: DnsPath, spec: RunSpec) -> StoredRun:
         around = self._around
-        load = around.request.load(path, spec, around.resolv_conf)
+        load = replace(around.request.load(path, spec, around.resolv_conf), nodes=self._nodes)
         with LiveRun(self._kubectl, name, self._interrupts, self._display) as live:
             one = OneRun(around, live, JobMaker(name, around.request.settings), path, load)
             one.prepare(self._cool_down)
@@ -128,22 +131,18 @@ class Runner:
             self.runs.append(conclude(run_dir))
         self._display.end(self.runs[-1])
         self._interrupts.check()
-        if one.failure:
-            raise HarnessError(one.failure)
+        if one.watch.failure:
+            raise HarnessError(one.watch.failure)
         addresses = [address for sender in one.pods.senders for address in sender.addresses]
         self._cool_down = CoolDown(addresses, *(one.ended_s + wait_s for wait_s in self._waits_s))
-        # Later runs keep to the first one's nodes, or they would compare nodes as well as paths.
-        settings = replace(around.request.settings, nodes=tuple(one.pods.nodes))
-        if len(self.runs) == 1:
-            self._around = replace(around, request=replace(around.request, settings=settings))
+        self._nodes = self._nodes or one.pods.placement
         return self.runs[-1]
 
     def _say_what_is_unobserved(self, missing: Mapping[str, str]) -> None:
         new = {node: why for node, why in missing.items() if node not in self._unobserved}
         self._unobserved |= new.keys()
         for reason in dict.fromkeys(new.values()):
-            nodes = ", ".join(node for node, why in new.items() if why == reason)
-            self._display.say(f"Going on without an observer on {nodes}: {reason}.")
+            self._display.say(going_on_without((node for node, why in new.items() if why == reason), reason))
 
 
 def _usual_variants(request: Request, dns: ClusterDns) -> list[str]:
@@ -164,6 +163,8 @@ def _announcement(request: Request, paths: Sequence[DnsPath], runs: Sequence[tup
     ]
     if request.observe:
         lines.append("A hostNetwork pod observes each node of the load and of cluster DNS.")
+    else:
+        lines.append("With no observers, nothing stops the load if a node's conntrack table fills.")
     return lines
 
 

@@ -10,6 +10,14 @@ from dnspath.kube.kubectl import Object
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "RegistryUnavailable")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "StartError")
+_NODE_IS_COMING = ("TriggeredScaleUp", "Nominated")  # the cluster autoscaler's event, and Karpenter's
+# A quota's use is counted late and under contention, so the Job's next try often succeeds.
+_PASSING_REFUSAL = re.compile(r"exceeded quota|status unknown|been modified|failed calling webhook|serviceaccount")
+_MENDS = {
+    "must specify limits.cpu": "give --limit-cpu",
+    "less than or equal to cpu limit": "give --limit-cpu",  # a LimitRange's default is below the request
+    "exceeded quota": "lower --cpu, --memory or --workers",
+}
 
 
 class Trouble(NamedTuple):
@@ -40,8 +48,13 @@ def pod_trouble(pod: Object, *, node_is_coming: bool = False) -> Trouble | None:
     return next(filter(None, (_container_trouble(pod, each) for each in _statuses(pod))), None)
 
 
-def job_trouble(job: Object, events: Iterable[Object] = ()) -> Trouble | None:
+def job_trouble(job: Object, events: Iterable[Object] = (), *, is_new: bool = False) -> Trouble | None:
     name = job["metadata"]["name"]
+    for condition in job.get("status", {}).get("conditions", []):
+        if condition["type"] in ("Failed", "FailureTarget") and condition["status"] == "True":
+            if condition.get("reason") == "BackoffLimitExceeded":  # and no pod is left to say why
+                return Trouble(f"a pod of Job {name} was deleted, or went with its node")
+            return Trouble(f"Job {name} failed: {condition.get('message') or condition.get('reason')}")
     for event in events:
         if event.get("reason") == "FailedCreate" and event["involvedObject"].get("uid") == job["metadata"]["uid"]:
             refusal = event.get("message", "").removeprefix("Error creating: ")
@@ -50,13 +63,15 @@ def job_trouble(job: Object, events: Iterable[Object] = ()) -> Trouble | None:
                     f"namespace {job['metadata']['namespace']} enforces the Pod Security level {level[1]}, which "
                     "forbids hostNetwork pods; name one that allows them with --privileged-namespace"
                 )
-            return Trouble(f"the cluster refused the pods of Job {name}: {refusal}")
-    for condition in job.get("status", {}).get("conditions", []):
-        if condition["type"] in ("Failed", "FailureTarget") and condition["status"] == "True":
-            if condition.get("reason") == "BackoffLimitExceeded":  # and no pod is left to say why
-                return Trouble(f"a pod of Job {name} was deleted, or went with its node")
-            return Trouble(f"Job {name} failed: {condition.get('message') or condition.get('reason')}")
+            if not (is_new and _PASSING_REFUSAL.search(refusal)):
+                mend = next((f"; {mend}" for words, mend in _MENDS.items() if words in refusal), "")
+                return Trouble(f"the cluster refused the pods of Job {name}: {refusal}{mend}")
     return None
+
+
+def room_is_being_made(pod: Object, events: Iterable[Object]) -> bool:
+    """By an autoscaler, or by the scheduler's removing placeholder pods."""
+    return "nominatedNodeName" in pod["status"] or any(event.get("reason") in _NODE_IS_COMING for event in events)
 
 
 def is_leaving(pod: Object) -> bool:

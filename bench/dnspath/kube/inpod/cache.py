@@ -13,7 +13,7 @@ from pathlib import Path
 from dnspath.errors import HarnessError
 from dnspath.kube.inpod.service import seconds_until_stopped, serve
 from dnspath.results.layout import LOGS
-from dnspath.results.recorder import Recorder, now_us
+from dnspath.results.recorder import Recorder, now_us, read_load_facts
 from dnspath.scenario.servers import CacheSettings
 from dnspath.servers.catalog import choose
 from dnspath.servers.plan import ServerPlan
@@ -71,13 +71,16 @@ def run_cache(options: argparse.Namespace, results: Path) -> None:
     try:
         server.wait_ready()
         with _untracked(options.listen) if options.notrack else contextlib.nullcontext():
-            first = _sample(server, options.node, recorder)
-            peak_mb = max(
-                _sample(server, options.node, recorder)["rss_mb"] for _ in seconds_until_stopped(options.lasts)
+            samples = [(now_us(), _sample(server, options.node, recorder))]
+            samples += (
+                (now_us(), _sample(server, options.node, recorder)) for _ in seconds_until_stopped(options.lasts)
             )
             last = _sample(server, options.node, recorder)
     finally:
         server.stop()
+    from_us = read_load_facts(results).get("window", {}).get("measure_from_us", 0)
+    first = next((sample for time_us, sample in reversed(samples) if time_us <= from_us), samples[0][1])
+    peak_mb = max(sample["rss_mb"] for _, sample in samples)
     totals = {key: round(last[key] - first[key], 2) for key in (first.keys() & last.keys()) - {"rss_mb"}}
     facts = {**server.identity(), "node": options.node, **totals, "peak_rss_mb": peak_mb}
     recorder.note({"servers": {name: facts}})
