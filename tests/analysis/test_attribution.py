@@ -32,14 +32,14 @@ class Cluster:
         self.facts = {point: dict(facts) for point, facts in POINTS.items()}
         self.send(Ask("healthy.example", id=1), 0, 8)
 
-    def send(self, ask, time_s, steps, *, ident=1, server_takes_s=0, listed_at_s=None):
+    def send(self, ask, time_s, steps, *, ident=1, server_takes_s=0, listed_at_s=None, **found):
         for step, point in enumerate([*POINTS, *reversed(POINTS)][:steps]):
             translated = {} if point == "pods" else {"client": "192.0.2.1", "port": 1234, "server": REPLICA}
             packet = (ask.query if step < 4 else ask.reply)(ident, **translated)
             direction = OUT if (point == "uplink") == (step < 4) else IN
             seen_s = time_s + step / 1e4 + server_takes_s * (step >= 4) + self.skew_s[point]
             self.seen[point].append((seen_s, cooked(packet, 2, direction)))
-        if steps < 8:
+        if steps < 8 or listed_at_s:
             name = ask.message.question[0].name.to_text(omit_final_dot=True)
             row = {
                 "time_us": at_us(listed_at_s or time_s),
@@ -49,7 +49,7 @@ class Cluster:
                 "server": SERVICE,
             }
             row |= {"transport": "udp", "id": ask.message.id, "qname": name, "qtype": "A", "cause": "unknown"}
-            self.recorder.append("losses", [row])
+            self.recorder.append("losses", [row | found])
 
     def losses(self):
         (self.path / "capture").mkdir()
@@ -148,3 +148,25 @@ def test_a_loss_is_tied_to_its_lookup_and_to_the_counters_that_moved_then(tmp_pa
         cluster.recorder.append("counters", [{**series, "time_us": at_us(s), "value": value} for s, value in samples])
     (loss,) = cluster.losses()
     assert (loss["worker"], loss["lookup"], loss["counters_moved"]) == (1, 9, "two conntrack drop +3")
+
+
+def test_a_reply_that_did_reach_the_client_is_not_said_to_be_lost_on_its_way(tmp_path):
+    """The client's capture lists such a query when it has too many open to wait."""
+    cluster = Cluster(tmp_path)
+    cluster.send(LOST, 5, 8, server_takes_s=3, listed_at_s=5)
+    assert cluster.places() == [("unknown", None, None)]
+
+
+@pytest.mark.parametrize(
+    ("found", "place"),
+    [
+        ({}, ("never_answered", "pods", None)),
+        ({"last_seen": "pods:eth0"}, ("unknown", "pods:eth0", None)),
+        ({"cause": "lost_back", "last_seen": "pods:eth0", "missing_at": "pods"}, ("lost_back", "pods:eth0", "pods")),
+    ],
+)
+def test_a_query_for_the_hosts_own_address_ended_there_unless_it_was_seen_further_on(tmp_path, found, place):
+    cluster = Cluster(tmp_path)
+    cluster.facts = {"pods": {**POINTS["pods"], "addresses": [SERVICE]}}
+    cluster.send(LOST, 5, 1, **found)
+    assert cluster.places() == [place]

@@ -33,7 +33,7 @@ def dropping():
     def behave(query):
         seen[query.client, query.name] += 1
         first = seen[query.client, query.name] == 1
-        return None if query.name == "never" or (query.name == "second" and first) else reply(query, "192.0.2.1")
+        return None if query.name == "never" or (query.name == "second" and first) else reply(query)
 
     return behave
 
@@ -76,7 +76,9 @@ def test_counts_are_exact_and_wireshark_and_scapy_agree(tmp_path):
     assert sorted(Counter(lines).values()) == [44, 51]
 
 
-@pytest.mark.parametrize("choice", [{"only_ttl": MARK}, {"only_names": ["web", "never", "{unique}.example"]}], ids=str)
+@pytest.mark.parametrize(
+    "choice", [{"only_ttl": MARK}, {"only_names": ["web", "never", ".", "{unique}.example"]}], ids=str
+)
 def test_only_the_loads_own_traffic_is_kept(tmp_path, choice):
     run_dir = new_run(tmp_path)
     with Server(dropping()) as v4, Server(dropping(), "::1") as v6, capturing(run_dir, **choice):
@@ -84,9 +86,10 @@ def test_only_the_loads_own_traffic_is_kept(tmp_path, choice):
             ask(address, "never", replies=0, ttl=MARK)
             ask(address, "web.svc.cluster.local", ttl=MARK)
             ask(address, "x1.example", ttl=MARK, tcp=True)
+            ask(address, ".", ttl=MARK)
             ask(address, "private")
             ask(address, "webs", tcp=True)
-    assert counts(run_dir) == (6, 4, 2, 0)
+    assert counts(run_dir) == (8, 6, 2, 0)
     assert b"private" not in (run_dir / "capture/client.pcap").read_bytes()
     assert b"webs" not in (run_dir / "capture/client.pcap").read_bytes()
 

@@ -70,6 +70,16 @@ def test_a_meshed_pods_own_entries_are_not_the_nodes(monkeypatch):
     assert table.conntrack_fill() is None
 
 
+def test_an_ipvs_services_address_is_not_the_nodes_own(monkeypatch):
+    files = {
+        "fib_trie": "".join(f"  |-- {address}\n     /32 host LOCAL\n" for address in ("10.96.0.10", "192.0.2.1")),
+        "if_inet6": "".join(f"fd00{'0' * 27}{digit} 02 40 00 80 eth0\n" for digit in "1a"),
+        "ip_vs": f"UDP  0A60000A:0035 rr \nUDP  [fd00:{'0000:' * 6}000a]:0035 rr \nUDP  C0000201:7530 rr \n",
+    }
+    monkeypatch.setattr(table, "read_net", files.get)
+    assert table.own_addresses() == {"192.0.2.1", "fd00::1"}
+
+
 def observing(folder, *arguments):
     command = [*DNSPATH, "observe", "--duration", "10m", "--out", folder, *arguments]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)

@@ -2,12 +2,13 @@ import gc
 import itertools
 import struct
 
+import dns.name
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scapy.layers.inet import IP, TCP, UDP, IPOption_NOP, fragment
 from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, fragment6
-from scapy.layers.l2 import Dot1AD, Dot1Q, Ether
+from scapy.layers.l2 import GRE, Dot1AD, Dot1Q, Ether
 from scapy.layers.vxlan import VXLAN
 
 from dnspath.packets.files import CaptureFile
@@ -15,7 +16,7 @@ from dnspath.packets.matching import Matcher
 from dnspath.packets.sieve import Sieve
 from dnspath.packets.streams import SYN, Streams
 from dnspath.packets.survey import survey
-from dnspath.packets.text import question_text
+from dnspath.packets.text import question_of, question_text
 from tests.packets.wire import (
     COOKED,
     COOKED_V2,
@@ -60,7 +61,11 @@ WRAPPINGS = {
         lambda packet: NODES / UDP(sport=9, dport=6081) / (b"\2\0\x65\x58" + bytes(12) + bytes(ETHER / packet)),
     ),
     "ip in ip": (101, lambda packet: NODES / packet),
+    "gre": (101, lambda packet: NODES / GRE() / packet),
+    "ethernet in gre": (101, lambda packet: NODES6 / GRE(key_present=1, seqnum_present=1) / ETHER / packet),
+    "gre in ip": (101, lambda packet: NODES / NODES / GRE(chksum_present=1) / packet),
 }
+TUNNELS = {name: wrap for name, (link_type, wrap) in WRAPPINGS.items() if link_type == 101 and name != "ip options"}
 
 
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
@@ -70,6 +75,32 @@ def test_link_layers_and_tunnels(tmp_path, wrapping):
     found = surveyed(tmp_path, [(time_s, wrap(packet)) for time_s, packet in timed], link_type)
     assert nonzero(found) == ONE_OF_TWO_LOST
     assert (found["by_client"], found["by_name"]) == ({POD: 1}, {"lost.example": 1})
+
+
+@pytest.mark.parametrize("tunnel", TUNNELS)
+@pytest.mark.parametrize("like", [ASK, ASK6], ids=["ipv4", "ipv6"])
+def test_a_packet_seen_bare_and_in_a_tunnel_counts_once(tmp_path, tunnel, like):
+    timed, wrap = [], TUNNELS[tunnel]
+    for number in range(3):
+        ask = Ask(id=number, client=like.client, server=like.server)
+        query, reply = ask.query(), ask.reply()
+        seen = [(query, 5, IN), (wrap(query), 2, OUT), (wrap(reply), 2, IN), (reply, 5, OUT)]
+        timed += [(number + step / 1e4, cooked(*sighting)) for step, sighting in enumerate(seen)]
+    assert nonzero(surveyed(tmp_path, timed, COOKED_V2)) == {"queries": 3, "responses": 3}
+
+
+@pytest.mark.parametrize("tunnel", ["vlan in vxlan", "ip in ip", "gre"])
+def test_tcp_and_a_fragmented_reply_inside_a_tunnel(tmp_path, tunnel):
+    wrap = TUNNELS[tunnel]
+    timed = [(0, wrap(ASK.query())), *((0.1, piece) for piece in fragment(wrap(ASK.reply(addresses=200)), 1200))]
+    timed.append((1, wrap(segment(framed(LOST.message.to_wire()), 1))))
+    assert nonzero(surveyed(tmp_path, timed)) == ONE_OF_TWO_LOST
+
+
+def test_gre_that_carries_something_else_is_named(tmp_path):
+    erspan = NODES / GRE(proto=0x88BE, seqnum_present=1) / (bytes(8) + bytes(ETHER / ASK.query()))
+    (note,) = surveyed(tmp_path, [(0, erspan), (1, erspan)])["notes"]
+    assert note.startswith("2 GRE packets were not decoded")
 
 
 def test_ipv6_extension_headers(tmp_path):
@@ -114,6 +145,18 @@ def test_odd_bytes_in_a_name_are_escaped():
     assert question_text(b"\0\0\2\0\1") == (".", "NS")
 
 
+@given(st.lists(st.binary(min_size=1, max_size=40), max_size=5), st.binary(max_size=20))
+def test_any_name_is_read_as_dnspython_reads_it(labels, records):
+    name = dns.name.Name([*labels, b""])
+    message = bytes(12) + name.to_wire() + b"\0\x1c\0\1" + records
+    assert question_text(question_of(message)) == (name.to_text(omit_final_dot=True), "AAAA")
+
+
+@given(st.binary(max_size=300))
+def test_any_bytes_give_a_printable_name(message):
+    assert question_text(question_of(message))[0].isprintable()
+
+
 def through_a_node(ask, time_s, link_type, stops=99, ident=1):
     """As `tcpdump -i any` sees a pod's query: by a veth, a bridge and the uplink, with DNAT and masquerade."""
     outside = {"client": "fd01::1" if ":" in ask.client else "192.0.2.1", "port": 1234}
@@ -146,6 +189,29 @@ def test_the_copies_show_where_on_the_host_it_was_lost(tmp_path, stops, cause, l
     found = surveyed(tmp_path, timed, COOKED_V2)
     assert nonzero(found) == ONE_OF_TWO_LOST
     assert [(loss["cause"], loss["last_seen"], loss["client"]) for loss in found["losses"]] == [(cause, last_seen, POD)]
+
+
+@pytest.mark.parametrize("held_before", [1, 2, 4])
+@pytest.mark.parametrize("held_s", [0.3, 1.5])
+def test_a_packet_that_the_host_holds_up_is_still_one_packet(tmp_path, held_before, held_s):
+    steps = through_a_node(ASK, 0, COOKED_V2)
+    timed = [(time_s + held_s * (step >= held_before), frame) for step, (time_s, frame) in enumerate(steps)]
+    assert nonzero(surveyed(tmp_path, timed, COOKED_V2)) == {"queries": 1, "responses": 1}
+
+
+@pytest.mark.parametrize("translated", [False, True])
+def test_two_pods_replies_that_look_alike_are_not_taken_for_copies(tmp_path, translated):
+    """Some servers give every reply the IP id 0, and two pods can draw the same DNS id for one name."""
+    timed = []
+    for pod in range(4):
+        ask = Ask(client=f"10.244.0.{pod}", id=pod // 2)
+        far = {"server": REPLICA} if translated else {}
+        seen = [(ask.query(pod + 1), 10 + pod, IN), (ask.query(pod + 1, **far), 2 + pod % 2, OUT)]
+        seen += [(ask.reply(0, **far), 2 + pod % 2, IN), (ask.reply(0), 10 + pod, OUT)]
+        timed += [(pod / 100 + step / 1e4, cooked(*sighting)) for step, sighting in enumerate(seen)]
+    (tmp_path / "any.pcap").write_bytes(pcap_bytes(timed, COOKED_V2))
+    for batch_bytes in (400, 800, 1200, 1 << 20):
+        assert nonzero(survey(tmp_path / "any.pcap", batch_bytes=batch_bytes)) == {"queries": 4, "responses": 4}
 
 
 PAIR = [through_a_node(ask, 0, COOKED_V2) for ask in (Ask(id=1), Ask(qtype="AAAA", id=2))]

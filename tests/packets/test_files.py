@@ -1,7 +1,9 @@
 import bz2
+import contextlib
 import gzip
 import json
 import lzma
+import random
 import re
 import struct
 import subprocess
@@ -10,6 +12,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scapy.layers.inet import UDP, fragment
+from scapy.layers.inet6 import ICMPv6DestUnreach, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, fragment6
+from scapy.layers.l2 import GRE, Dot1Q, Ether
 
 from dnspath.errors import InputError
 from dnspath.packets.source import TCPDUMP_FILTER
@@ -159,33 +163,51 @@ def test_what_is_no_capture_is_refused_with_the_cause(tmp_path, content, cause):
         read(tmp_path, content)
 
 
+V6, NODES, NODES6 = Ask(client="fd00::1", server="fd00::2"), ip("192.0.2.1", "192.0.2.2"), ip("fd00::2", "fd00::1")
+TAGGED = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / Dot1Q()
 ODDITIES = [
     *TRAFFIC,
     (21, LOST.refusal()),
     *((22, piece) for piece in fragment(LOST.reply(addresses=9), 64)),
     (23, segment(b"", 0, flags="S")),
     (23, segment(framed(LOST.message.to_wire()) * 2, 1)),
-    (24, Ask(client="fd00::1", server="fd00::2").query()),
-    (25, ip("192.0.2.1", "192.0.2.2") / UDP(dport=4789, sport=9) / (bytes(20) + b"\x08\0" + bytes(LOST.query()))),
+    (24, V6.query()),
+    (24, NODES6 / ICMPv6DestUnreach() / bytes(V6.query())),
+    (24, NODES6 / IPv6ExtHdrDestOpt() / V6.reply()[UDP]),
+    *((24, piece) for piece in fragment6(NODES6 / IPv6ExtHdrFragment(id=5) / V6.reply(addresses=4)[UDP], 128)),
+    (25, NODES / UDP(dport=4789, sport=9) / (bytes(8) + bytes(TAGGED / LOST.query()))),
+    (26, NODES / UDP(dport=6081, sport=9) / (b"\1" + bytes(11) + bytes(TAGGED / LOST.reply()))),
+    (27, NODES / NODES / GRE(key_present=1) / TAGGED / segment(framed(LOST.answer()), 1, to_server=False)),
 ]
 COOKED_ODDITIES = [(time_s, cooked(packet, *place)) for time_s, packet in ODDITIES for place in ((5, IN), (2, OUT))]
 SEEDS = [
     pcap_bytes(ODDITIES),
+    pcap_bytes([(time_s, TAGGED / packet) for time_s, packet in ODDITIES], 1),
     pcap_bytes(COOKED_ODDITIES, COOKED_V2),
     section(option(9, b"\6") + option(14, bytes(8)), b"") + b"".join(packet_block(*item) for item in ODDITIES),
 ]
 
 
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from(SEEDS), st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 255)), max_size=20))
-def test_fuzzed_files_give_counts_that_add_up_or_one_clear_error(tmp_path, seed, changes):
-    content = bytearray(seed)
-    for where, value in changes:
-        content[int(where * len(content))] = value
-    try:
-        found = read(tmp_path, content)
-    except InputError:
-        return
+@given(st.integers(0, 2**32))
+def test_fuzzed_files_give_counts_that_add_up_or_one_clear_error(tmp_path, seed):
+    chance = random.Random(seed)
+    content = bytearray(chance.choice(SEEDS))
+    for _ in range(chance.choice([1, 5, 30])):
+        content[chance.randrange(len(content))] = chance.choice([0, 255, chance.randrange(256)])
+    with contextlib.suppress(InputError):
+        assert_adds_up(
+            read(tmp_path, content[: chance.randrange(3 * len(content))], batch_bytes=chance.choice([900, 1 << 20]))
+        )
+
+
+def test_every_snap_length_gives_counts_that_add_up(tmp_path):
+    timed = [(time_s, bytes(packet)) for time_s, packet in ODDITIES]
+    for snap in range(1, 140):
+        assert_adds_up(read(tmp_path, pcap_bytes(timed, snap=snap)))
+
+
+def assert_adds_up(found):
     json.dumps(found)
     answered = found["responses"] - found["unmatched_responses"]
     assert found["queries"] == answered + found["unanswered"] + found["uncertain"]

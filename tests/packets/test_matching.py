@@ -173,6 +173,14 @@ def test_past_its_room_it_still_counts_every_loss_and_says_what_it_may_miss(tmp_
     assert any("too many queries" in note for note in found["notes"])
 
 
+def test_a_reply_that_there_was_no_room_to_wait_for_is_not_reported_as_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr(troubles, "MAX_OPEN", 100)
+    slow = [(time_s + 3 * (step % 4 >= 2), packet) for step, (time_s, packet) in enumerate(busy_client(1500))]
+    found = surveyed(tmp_path, sorted(slow))
+    assert (found["queries"], found["responses"], found["unanswered"]) == (3000, 3000, 0)
+    assert found["uncertain"] == found["unmatched_responses"] > 0
+
+
 FORMS = {ask: (bytes(ask.query()), bytes(ask.reply())) for ask in (A, AAAA)}
 
 

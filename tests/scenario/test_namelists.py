@@ -196,7 +196,21 @@ def test_a_real_servers_log_gives_back_the_lookups(server, tmp_path):
     assert weights(read_names(log)) == lookups
 
 
-@given(st.text(st.sampled_from('ab. A\t\n;#"-[]query IN from'), max_size=60))
+LABELS = st.lists(st.sampled_from(["a", "B", "svc", "k8s", "", "*", "\\032", "\xe9", "x" * 64]), max_size=6).map(
+    ".".join
+)
+LOG_LINES = st.builds(
+    str.format,
+    st.sampled_from(
+        ['10.0.0.7:9 - 9 "{1} IN {0}. udp 41 false 512" {2}', "query[{1}] {0} from x", ": reply {0} is {2}"]
+    ),
+    LABELS,
+    st.sampled_from(["A", "AAAA", "SRV", "65", "99999", "NONE", "x"]),
+    st.sampled_from(["NOERROR", "NXDOMAIN", "-"]),
+)
+
+
+@given(st.text(st.sampled_from('ab. A\t\n;#"-[]query IN from'), max_size=60) | st.lists(LOG_LINES).map("\n".join))
 def test_any_text_gives_names_or_one_clear_error(read, text):
     try:
         assert read(text).names

@@ -20,7 +20,8 @@ def attribute(run: StoredRun) -> pa.Table:
     if not rows:
         return schema("losses").empty_table()
     views = {name: PointView(name, facts, run.path) for name, facts in run.manifest.get("captures", {}).items()}
-    if asks := {(row["id"], row["qname"], row["qtype"]) for row in rows if row["cause"] not in _PLAIN_AT_THE_CLIENT}:
+    asks = {(row["id"], row["qname"], row["qtype"]) for row in rows if row["cause"] not in _PLAIN_AT_THE_CLIENT}
+    if asks and any(view.role != "client" for view in views.values()):
         read_points(list(views.values()), asks)
     servers = [server for server in run.manifest.get("servers", {}).values() if server.get("node")]
     node_of_server = {address: server["node"] for server in servers for address in server.get("addresses", ())}

@@ -13,8 +13,8 @@ from dnspath.units import format_ms
 
 _SKEW_ERROR_US = 50_000
 _ANSWERING_US = 900_000  # how long a server must have been watched for its silence to count
-_STOPPING_US = 500_000  # how far apart the points of one run may stop
 _PASSING_US = 10_000  # and any other point
+_STOPPING_US = 500_000  # how far apart the points of one run may stop
 
 
 class _Stop(NamedTuple):
@@ -75,6 +75,8 @@ class Path:
 
     def explain(self, row: Mapping[str, Any]) -> Verdict | None:
         """None if the other points add nothing to what the client's own says."""
+        if not self._beyond:
+            return self._at_this_host(row)
         ask: Ask = row["id"], row["qname"], row["qtype"]
         sent_us = row["time_us"]
         for query in self._client.queries.get(ask, ()):
@@ -82,8 +84,17 @@ class Path:
                 break
         else:
             reason = self._client.blind_because(sent_us, sent_us)
-            return Verdict("unknown", f"it cannot be followed: {reason}") if reason and self._beyond else None
+            return Verdict("unknown", f"it cannot be followed: {reason}") if reason else None
+        reply = _Stop(self._client, query).following(ask, self._client.replies)
+        if reply and reply.server == query.server:
+            return Verdict("unknown", "its reply did come, but the capture had too many queries open to wait for it")
         return self._follow(ask, query)
+
+    def _at_this_host(self, row: Mapping[str, Any]) -> Verdict | None:
+        """One of a host's addresses may be translated to another's, so what its copies show comes first."""
+        if row["last_seen"] or not is_own_address(row["server"], self._client.addresses):
+            return None
+        return Verdict("never_answered", f"it reached {row['server']}, {SILENT_HOST}", self._client.name)
 
     def _follow(self, ask: Ask, query: Sighting) -> Verdict | None:
         first, sent_us = _Stop(self._client, query), query.time_us
@@ -149,7 +160,7 @@ class Path:
 
     def _never_answered(self, last: _Stop, sent_us: int) -> Verdict:
         server = last.query.server
-        # The client's own count stands even where its file does not, and no point need have watched for longer.
+        # No point need have watched for longer than the client's.
         client_until_us = self._client.facts.get("until_us", sent_us + HORIZON_US) - _STOPPING_US
         until_us = max(sent_us + _PASSING_US, min(sent_us + _ANSWERING_US, client_until_us))
         if last.view is not self._client and (reason := last.view.blind_because(sent_us, until_us)):

@@ -17,6 +17,8 @@ from dnspath.units import parse_duration_s
 if TYPE_CHECKING:
     from dnspath.results.stored import StoredRun
 
+_PROGRESS_EVERY_S = 5
+
 app = new_app()
 
 
@@ -41,42 +43,27 @@ def observe(
 
     spec = {"variant": label, "observe": {"duration": duration_s, "interface": interface}}
     run_dir = create_run(results_dir(out, "observe"), spec, place="host")
-    progress = _Progress(run_dir)
-    standalone.observe(
-        run_dir,
-        duration_s=duration_s,
-        interface=interface,
-        on_ready=lambda: progress.begin(f"on {interface} for {duration_s:g} s"),
-        on_tick=progress.show,
-    )
+    for second in standalone.observe(run_dir, duration_s=duration_s, interface=interface):
+        if not second % _PROGRESS_EVERY_S:
+            _say_progress(run_dir, second, f"on {interface} for {duration_s:g} s")
 
     from dnspath.conclude import conclude
 
     _print_run(conclude(run_dir))
 
 
-class _Progress:
-    _EVERY_TICKS = 5
+def _say_progress(run_dir: Path, second: int, scope: str) -> None:
+    from dnspath.results.stored import StoredRun
 
-    def __init__(self, run_dir: Path) -> None:
-        self._run_dir, self._ticks = run_dir, 0
-
-    def begin(self, scope: str) -> None:
-        from dnspath.results.stored import StoredRun
-
-        if why := StoredRun(self._run_dir).manifest.get("not_measured", {}).get("capture"):
-            say(f"Watching only the counters, since {why}.")
-        else:
-            say(f"Watching DNS {scope}, sending nothing. Ctrl-C ends it.")
-
-    def show(self) -> None:
-        from dnspath.results.stored import StoredRun
-
-        self._ticks += 1
-        if not self._ticks % self._EVERY_TICKS:
-            for counts in StoredRun(self._run_dir).manifest.get("captures", {}).values():
-                figures = ", ".join(f"{counts[name]:,} {name}" for name in ("queries", "unanswered", "retransmits"))
-                say(f"{self._ticks:>4} s  {figures}")
+    manifest = StoredRun(run_dir).manifest
+    if second:
+        for counts in manifest.get("captures", {}).values():
+            figures = ", ".join(f"{counts[name]:,} {name}" for name in ("queries", "unanswered", "retransmits"))
+            say(f"{second:>4} s  {figures}")
+    elif why := manifest.get("not_measured", {}).get("capture"):
+        say(f"Watching only the counters, since {why}.")
+    else:
+        say(f"Watching DNS {scope}, sending nothing. Ctrl-C ends it.")
 
 
 def _print_run(run: StoredRun) -> None:
@@ -91,8 +78,8 @@ def _print_run(run: StoredRun) -> None:
     blocks += losses_text(LossGroups(row for batch in run.batches("losses") for row in batch.to_pylist()).as_json())
     summary = summarize(run)
     lines = [wrap(f"{CounterMoves(run).in_all() or 'none rose'}.", "Drop counters: ")]
-    if conntrack := summary["conntrack"]:
-        lines.append(f"Conntrack: at most {conntrack['peak_entries']:,} entries.")
+    if (peak := (summary["conntrack"] or {}).get("peak_entries")) is not None:
+        lines.append(f"Conntrack: at most {peak:,} entries.")
     lines += [wrap(sentence(problem), "Warning: ") for problem in summary["problems"]]
     lines += [wrap(f"{what}: {why}.", "Not measured: ") for what, why in run.manifest.get("not_measured", {}).items()]
     lines += [wrap(sentence(note), "Note: ") for note in run.manifest.get("notes", ())]

@@ -10,14 +10,15 @@ from pathlib import Path
 from dnspath.observe.child import Orders, inside
 from dnspath.observe.plan import CapturePlan
 from dnspath.observe.point import Point
+from dnspath.packets.matching import PROMPT_US
 from dnspath.results.recorder import Recorder, now_us, read_load_facts
 
 _READ_EVERY_S = 0.1  # a batch costs a millisecond however small
 _FLUSH_EVERY_S = 0.5
 _LAST_REPLIES_S = 0.02
+_LAST_READING_S = 0.5
 _OTHERS_PATIENCE_US = 2_000_000  # as long as CoreDNS waits for an upstream
-_LINGER_WITHIN_S = 8
-_DRAIN_WITHIN_S = 10
+_READING_ENDS_WITHIN_S = 5  # of a pod's 30 s of grace, the load may take 12 before this, and sealing comes after
 
 
 def _open(plan: CapturePlan, run_dir: Path) -> Point | None:
@@ -42,7 +43,9 @@ def _timeout_s(resolv_conf: str | None) -> float | None:
 
 def _expects_replies(point: Point) -> bool:
     """A query is not lost while a reply as slow as the slowest so far could still come."""
-    patience_us = max(point.matcher.troubles.slowest_reply_us * 5 // 4, _OTHERS_PATIENCE_US * point.plan.ongoing)
+    patience_us = max(
+        point.matcher.troubles.slowest_reply_us * 5 // 4, _OTHERS_PATIENCE_US if point.plan.ongoing else PROMPT_US
+    )
     return point.matcher.awaits_replies(now_us() - patience_us)
 
 
@@ -72,20 +75,20 @@ class _Watch:
     def finish(self) -> None:
         """Reads what the kernel holds, and waits a little for the replies that are on their way."""
         stopped_us = now_us()
-        deadline_s = time.monotonic() + _LINGER_WITHIN_S
+        deadline_s = time.monotonic() + _READING_ENDS_WITHIN_S
         for point in self._points:
             point.matcher.count_until_us = stopped_us
         time.sleep(_LAST_REPLIES_S)
-        if self._drain() and any(map(_expects_replies, self._points)):
-            while time.monotonic() < deadline_s and any(map(_expects_replies, self._points)):
-                self.step()
-            self._drain()
+        while self._drain(deadline_s) and any(map(_expects_replies, self._points)):
+            if time.monotonic() > deadline_s:
+                break
+            time.sleep(_READ_EVERY_S)
         for point in self._points:
             point.finish()
 
-    def _drain(self) -> bool:
+    def _drain(self, deadline_s: float) -> bool:
         """Returns whether it caught up."""
-        deadline_s = time.monotonic() + _DRAIN_WITHIN_S
+        deadline_s = max(deadline_s, time.monotonic() + _LAST_READING_S)
         targets = {point: point.count_taken() for point in self._points}
         while behind := {point: taken for point, taken in targets.items() if point.packets_read < taken}:
             if time.monotonic() > deadline_s:

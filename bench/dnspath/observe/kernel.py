@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyroute2 import Conntrack
 from pyroute2.ethtool.ioctl import ETH_SS_STATS, IoctlEthtool, NoSuchDevice, NotSupportedError
 from pyroute2.netlink.exceptions import NetlinkError
 
-from dnspath.observe.table import links_up, read_fill
+from dnspath.observe.table import links_up, read_fill, read_net
 
-NET = Path("/proc/thread-self/net")
 _CONNTRACK = ("insert_failed", "drop", "early_drop", "clash_resolve", "chain_toolong", "invalid", "search_restart")
 _CONNTRACK_IN_PROC = {"clashres": "clash_resolve", "chainlength": "chain_toolong"}
 _UDP = {
@@ -49,7 +47,7 @@ class ConntrackCounters:
             self._netlink = netlink
 
     def read(self) -> Iterator[Sample]:
-        for row in self._netlink.stat() if self._netlink else parse_conntrack_stat(_read("stat/nf_conntrack")):
+        for row in self._netlink.stat() if self._netlink else parse_conntrack_stat(read_net("stat/nf_conntrack")):
             yield from (Sample("conntrack", str(row["cpu"]), name, row[name]) for name in _CONNTRACK if name in row)
 
 
@@ -70,9 +68,9 @@ def read_conntrack_gauges() -> Iterator[Sample]:
 
 def read_udp() -> Iterator[Sample]:
     """IPv4 and IPv6 together."""
-    rows = [line.split() for line in _read("snmp").splitlines() if line.startswith("Udp:")]
+    rows = [line.split() for line in read_net("snmp").splitlines() if line.startswith("Udp:")]
     ipv4 = dict(zip(*rows, strict=False)) if len(rows) == 2 else {}
-    ipv6 = dict(re.findall(r"^Udp6(\w+)\s+(\d+)", _read("snmp6"), re.MULTILINE))
+    ipv6 = dict(re.findall(r"^Udp6(\w+)\s+(\d+)", read_net("snmp6"), re.MULTILINE))
     for column, name in _UDP.items():
         if column in ipv4:
             yield Sample("udp", "", name, int(ipv4[column]) + int(ipv6.get(column, 0)))
@@ -80,7 +78,7 @@ def read_udp() -> Iterator[Sample]:
 
 def read_softnet() -> Iterator[Sample]:
     """These count for the whole machine, whichever namespace reads them."""
-    rows = [line.split() for line in _read("softnet_stat").splitlines()]
+    rows = [line.split() for line in read_net("softnet_stat").splitlines()]
     if rows:
         for name, column in (("dropped", 1), ("time_squeeze", 2)):
             yield Sample("softnet", "machine", name, sum(int(row[column], 16) for row in rows) % 2**32)
@@ -88,7 +86,7 @@ def read_softnet() -> Iterator[Sample]:
 
 def read_links() -> Iterator[Sample]:
     """From /proc: netlink has the same, but pyroute2 takes a millisecond to parse each of a node's links."""
-    for line in _read("dev").splitlines()[2:]:
+    for line in read_net("dev").splitlines()[2:]:
         link, _, numbers = line.rpartition(":")
         values = numbers.split()
         yield from (Sample("link", link.strip(), name, int(values[at])) for name, at in _LINK_COLUMNS.items())
@@ -122,10 +120,3 @@ class NicCounters:
         return [
             (name, value) for name, value in statistics if _NIC_TROUBLE.search(name) and not _PER_QUEUE.search(name)
         ]
-
-
-def _read(name: str) -> str:
-    try:
-        return (NET / name).read_text(errors="replace")
-    except OSError:
-        return ""

@@ -8,6 +8,7 @@ import os
 import select
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -17,7 +18,7 @@ from dnspath.results.layout import LOGS
 from dnspath.results.recorder import Recorder
 
 _READY_WITHIN_S = 60
-_STOPPED_WITHIN_S = 60
+_STOPPED_WITHIN_S = 20
 
 
 class _Child(NamedTuple):
@@ -104,9 +105,10 @@ class Observers:
         children, self._children = self._children, []
         for child in children:
             child.process.terminate()
+        deadline_s = time.monotonic() + _STOPPED_WITHIN_S
         for child in children:
             try:
-                child.process.wait(_STOPPED_WITHIN_S)
+                child.process.wait(max(0.1, deadline_s - time.monotonic()))
             except subprocess.TimeoutExpired:
                 child.process.kill()
                 child.process.wait()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import json
 import re
 import socket
@@ -16,7 +15,7 @@ from dnspath.observe.bpf import LOOPBACK_LINK
 from dnspath.observe.plan import ALL_INTERFACES, CapturePlan
 from dnspath.observe.ring import RingSocket
 from dnspath.observe.selection import query_test
-from dnspath.observe.table import links_up
+from dnspath.observe.table import links_up, own_addresses
 from dnspath.packets.copies import Place
 from dnspath.packets.exchange import Loss
 from dnspath.packets.frames import Column, Frames
@@ -25,29 +24,18 @@ from dnspath.packets.matching import Matcher
 from dnspath.packets.rows import loss_row, servers_text
 from dnspath.packets.sieve import Sieve
 from dnspath.packets.text import is_own_address
+from dnspath.packets.troubles import OUT_OF_ROOM
 from dnspath.packets.writer import PcapWriter
 from dnspath.results.layout import CAPTURES, PARTS
 from dnspath.results.recorder import Recorder, now_us
 
 MAX_LOSS_ROWS = 200_000
 _MAX_OPEN_ROWS = 2_000
+_ROWS_AT_ONCE = 5_000
 _SPARE_BYTES = 32 << 10
 _PAST_THE_FILE = "the counts go on, but later losses cannot be placed"
 _RING_BYTES = {"client": 64 << 20}  # some four seconds at 80,000 packets a second
 _OTHER_RING_BYTES = 32 << 20
-
-
-def _own_addresses() -> set[str]:
-    """Those of the calling thread's network namespace."""
-    tables = Path("/proc/thread-self/net")
-    addresses = set()
-    with contextlib.suppress(OSError):
-        addresses.update(re.findall(r"(\S+)\n\s+/32 host LOCAL", (tables / "fib_trie").read_text()))
-        addresses.update(
-            str(ipaddress.IPv6Address(int(line.split()[0], 16)))
-            for line in (tables / "if_inet6").read_text().splitlines()
-        )
-    return addresses
 
 
 class Point:
@@ -64,7 +52,7 @@ class Point:
             only_ttl=plan.only_ttl,
             ring_bytes=_RING_BYTES.get(plan.role, _OTHER_RING_BYTES),
         )
-        self._addresses = _own_addresses()
+        self._addresses = own_addresses()
         self._names = dict(socket.if_nameindex())
         self.matcher = Matcher(self._report, selective=plan.only_ttl is not None, wants=query_test(plan))
         self._sieve = Sieve(self.matcher)
@@ -105,8 +93,7 @@ class Point:
             self._read_until_us = self._checked_us
         self.matcher.tick(self._read_until_us)
         self._write_open_rows()
-        self._recorder.append("losses", self._rows)
-        self._rows.clear()
+        self._write_rows()
         if self._recorder.error:
             self._spare_room.unlink(missing_ok=True)
         self._recorder.note({"captures": {self.plan.point: self._facts()}, "notes": self._notes()})
@@ -148,6 +135,12 @@ class Point:
             self._rows_reported += 1
             if self._rows_reported <= MAX_LOSS_ROWS:
                 self._rows.append(self._row(loss))
+                if len(self._rows) >= _ROWS_AT_ONCE:
+                    self._write_rows()
+
+    def _write_rows(self) -> None:
+        self._recorder.append("losses", self._rows)
+        self._rows.clear()
 
     def _is_listed(self, loss: Loss) -> bool:
         return self.plan.role == "client" and loss.query.sent_us < self.matcher.count_until_us
@@ -219,8 +212,6 @@ class Point:
             f"{point} lists only its first {MAX_LOSS_ROWS:,} losses; its counts hold them all": (
                 self._rows_reported > MAX_LOSS_ROWS
             ),
-            f"{point} had too many queries open to remember; it may have missed retransmits and late replies": (
-                self.matcher.troubles.settled_early
-            ),
+            f"{point} had {OUT_OF_ROOM}": self.matcher.troubles.settled_early,
         }
         return [note for note, applies in notes.items() if applies]

@@ -15,7 +15,7 @@ def _name_test(names: Iterable[str]) -> Callable[[str], bool]:
     """A name matches with any search domain after it."""
     plain, patterns = set(), []
     for name in names:
-        fixed_parts = _VARYING_PART.split(name.lower().rstrip("."))
+        fixed_parts = _VARYING_PART.split(name.lower().rstrip(".") or ".")
         if len(fixed_parts) == 1:
             plain.add(fixed_parts[0])
         else:

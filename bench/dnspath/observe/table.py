@@ -1,16 +1,39 @@
-"""How full the node's conntrack table is. Cheap enough for the load to ask every second."""
+"""A network namespace's links and addresses, and how full its conntrack table is. Cheap enough for the load to ask."""
 
 from __future__ import annotations
 
 import fcntl
+import ipaddress
 import os
+import re
 import socket
 import struct
 from pathlib import Path
 
+NET = Path("/proc/thread-self/net")
 _SETTINGS = Path("/proc/sys/net/netfilter")
 _SIOCGIFFLAGS = 0x8913
 _UP, _LOOPBACK = 0x1, 0x8
+
+
+def read_net(name: str) -> str:
+    """A file about the calling thread's network namespace; empty if this kernel lacks it."""
+    try:
+        return (NET / name).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def own_addresses() -> set[str]:
+    """Not those of IPVS's DNS services, which are on one of the node's links although their queries go elsewhere."""
+
+    def from_hex(digits: str) -> str:
+        return str(ipaddress.ip_address(bytes.fromhex(digits.replace(":", ""))))
+
+    ipv4 = re.findall(r"(\S+)\n\s+/32 host LOCAL", read_net("fib_trie"))
+    ipv6 = re.findall(r"(?m)^\w{32}", read_net("if_inet6"))
+    services = re.findall(r"(?m)^UDP +\[?([\w:]+)\]?:0035 ", read_net("ip_vs"))
+    return {*ipv4, *map(from_hex, ipv6)} - set(map(from_hex, services))
 
 
 def links_up() -> list[str]:

@@ -9,6 +9,7 @@ from dnspath.packets.text import address_text
 
 COPY_WITHIN_US = 100_000
 UNNAMED_COPY_WITHIN_US = 1_000
+_HELD_UP_WITHIN_US = 5_000_000  # a queue or an ARP request can hold a packet, and its IP id still tells it from others
 _TRANSLATION_KEPT_US = 30_000_000
 _MAX_REMEMBERED = 50_000
 _MAX_TRAIL = 16
@@ -74,7 +75,8 @@ class Copies:
     ) -> tuple[Trail, bool]:
         """The packet's trail, which grows as its copies come, and whether this is its first sight.
 
-        The fingerprint is what NAT leaves alone. The flow is what it changes, and is equal in both directions.
+        The fingerprint, an IP id and some bytes, is what NAT leaves alone. The flow is what it changes, and is equal
+        in both directions.
         """
         step = Step(place, server, is_reply)
         if is_reply and flow in self._translated:
@@ -83,6 +85,11 @@ class Copies:
                 trail.append(step)
             return trail, False
         known = self._seen.get(fingerprint)
+        if known and abs(now_us - known[0]) > (_HELD_UP_WITHIN_US if fingerprint[0] else COPY_WITHIN_US):
+            known = None
+        # A reply that is addressed otherwise on the same side of NAT is another client's, and only looks alike.
+        if known and is_reply and flow != known[1] and place.direction == known[2][0].place.direction:
+            known = None
         if known and self._is_copy(known[2], place, abs(now_us - known[0])):
             _, first_flow, trail = known
             trail.append(step)
@@ -125,7 +132,7 @@ class Copies:
 
     @staticmethod
     def _is_copy(trail: Trail, place: Place, gap_us: int) -> bool:
-        if gap_us > COPY_WITHIN_US or len(trail) >= _MAX_TRAIL:
+        if len(trail) >= _MAX_TRAIL:
             return False
         for step in trail:
             if step.place == place:
@@ -133,7 +140,7 @@ class Copies:
         return True
 
     def _prune(self, now_us: int) -> None:
-        recent = [item for item in self._seen.items() if now_us - item[1][0] <= COPY_WITHIN_US]
+        recent = [item for item in self._seen.items() if now_us - item[1][0] <= _HELD_UP_WITHIN_US]
         self._seen = dict(recent[-_MAX_REMEMBERED // 2 :])
         # A translation whose reply has passed is finished with, unless it is a TCP connection's.
         open_ones = [

@@ -9,16 +9,18 @@ from typing import Protocol
 from dnspath.packets.copies import Copies, Place, Trail
 from dnspath.packets.exchange import Kin
 from dnspath.packets.fragments import Fragments
-from dnspath.packets.links import ethernet_payload
+from dnspath.packets.links import IP_TYPES, ethernet_payload
 from dnspath.packets.streams import ACK, Streams
 from dnspath.packets.text import TCP_MARK, address_text
 
 DNS_PORT = 53
 VXLAN_PORTS = (4789, 8472)  # the standard's, and Linux's own, which flannel and Cilium use
 GENEVE_PORT = 6081
-ICMP, IP_IN_IP, TCP, UDP, IPV6_IN_IP, FRAGMENT, ICMPV6 = 1, 4, 6, 17, 41, 44, 58
+ICMP, IP_IN_IP, TCP, UDP, IPV6_IN_IP, FRAGMENT, GRE, ICMPV6 = 1, 4, 6, 17, 41, 44, 47, 58
+GRE_OPTIONS = (0x8000, 0x2000, 0x1000)  # the flags for a checksum, a key and a sequence number, each of four bytes
+GRE_ETHERNET = 0x6558
+MAX_TUNNELS = 3
 _OPTION_HEADERS = (0, 43, 60)
-_MAX_TUNNELS = 3
 _ID_AND_FLAGS_BYTES = 4
 
 _IPV4 = struct.Struct("!BxHHHxB2x4s4s").unpack_from
@@ -61,6 +63,7 @@ class Decoder:
         self.was_copy = False  # whether the latest datagram had been seen on another interface
         self.unreadable = 0  # packets on a DNS port that were cut too short to read
         self.unfinished = 0  # datagrams on a DNS port that lack a fragment
+        self.strange_gre = 0  # packets that carry neither IP nor Ethernet
 
     def feed(self, now_us: int, packet: bytes, place: Place | None = None) -> bool:
         """Takes one IP packet, and says whether it matters. Give `place` if it may be seen on other interfaces too."""
@@ -137,12 +140,22 @@ class Decoder:
             return self._tcp(now_us, data, size, source, destination, place)
         if protocol in (IP_IN_IP, IPV6_IN_IP):
             return self._tunnel(now_us, data, place)
+        if protocol == GRE:
+            return self._gre(now_us, data, place)
         if protocol in _ICMP_REASONS:
             return self._icmp(now_us, data, protocol, source)
         return False
 
+    def _gre(self, now_us: int, data: bytes, place: Place | None) -> bool:
+        flags, carried = _PORTS(data)
+        if flags & ~sum(GRE_OPTIONS) or carried not in (*IP_TYPES, GRE_ETHERNET):
+            self.strange_gre += 1
+            return False
+        inner = data[4 + 4 * flags.bit_count() :]
+        return self._tunnel(now_us, ethernet_payload(inner) if carried == GRE_ETHERNET else inner, place)
+
     def _tunnel(self, now_us: int, packet: bytes, place: Place | None) -> bool:
-        if self._tunnels >= _MAX_TUNNELS:
+        if self._tunnels >= MAX_TUNNELS:
             return False
         self._tunnels += 1
         try:
@@ -161,7 +174,7 @@ class Decoder:
         place: Place | None,
         piece: tuple[int, int, bool],
     ) -> bool:
-        if protocol not in (UDP, TCP) or size <= 0:
+        if protocol not in (UDP, TCP, IP_IN_IP, IPV6_IN_IP, GRE) or size <= 0:
             return False
         number, offset, last = piece
         key = source, destination, protocol, number, place
@@ -173,7 +186,7 @@ class Decoder:
             return is_awaited
         if protocol == UDP:
             return self._udp(now_us, whole[0], 0, whole[1], source, destination, place)
-        return self._tcp(now_us, *whole, source, destination, place)
+        return self._other(now_us, *whole, protocol, source, destination, place)
 
     def _starts_as_dns(self, datagram: Hashable) -> bool:
         return not self._ports.isdisjoint(_PORTS(self._fragments.head(datagram).ljust(4, b"\0")))

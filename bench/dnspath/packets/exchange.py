@@ -27,6 +27,11 @@ class Counts:
     uncertain: int = 0
     unmatched_responses: int = 0
     by_server: dict[bytes, int] = field(default_factory=dict)
+    forgotten: int = 0  # those of `unanswered` whose replies there was no room to wait for
+
+    def doubt(self, count: int) -> None:
+        self.unanswered -= count
+        self.uncertain += count
 
     def add_queries(self, server: bytes, count: int) -> None:
         self.queries += count
@@ -35,7 +40,9 @@ class Counts:
         self.by_server[server] = self.by_server.get(server, 0) + count
 
     def totals(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "by_server"}
+        return {
+            name: getattr(self, name) for name in self.__dataclass_fields__ if name not in ("by_server", "forgotten")
+        }
 
 
 class Kin(NamedTuple):

@@ -104,6 +104,9 @@ class Matcher:
         if exchange and self.troubles.answer(exchange, now_us, rejected=rejected):
             exchange.query.counts.responses += 1
             return True
+        if self.counts.forgotten:  # it may be the reply to one of those
+            self.counts.forgotten -= 1
+            self.counts.doubt(1)
         latest = self._latest.get(client)
         if latest and latest.server != server and not exchange:
             exchange = self._exchange(client + message[:2] + latest.server, question)

@@ -8,9 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnspath.packets.decode import GENEVE_PORT, IP_IN_IP, TCP, UDP, VXLAN_PORTS
+from dnspath.packets.decode import (
+    GENEVE_PORT,
+    GRE,
+    GRE_ETHERNET,
+    GRE_OPTIONS,
+    IP_IN_IP,
+    IPV6_IN_IP,
+    MAX_TUNNELS,
+    TCP,
+    UDP,
+    VXLAN_PORTS,
+)
 from dnspath.packets.frames import Column, Frames, among, cut, mix, numbers
-from dnspath.packets.links import IP_TYPES
+from dnspath.packets.links import ETHERNET, IP_TYPES, ip_starts
 from dnspath.packets.text import DNS_HEADER_BYTES
 
 _UDP_BYTES = 8
@@ -73,18 +84,24 @@ def _headers(data: bytes, at: Column, captured_end: Column) -> _Headers:
     return _Headers(ipv4, plain, np.where(ipv4, head[:, 9], head[:, 6]), transport_at, end, ports >> 16, ports & 0xFFFF)
 
 
-def _inner_starts(data: bytes, outer: _Headers, on_dns_port: Column) -> Column | None:
+def _inner_starts(frames: Frames, outer: _Headers, ports: frozenset[int]) -> Column | None:
     """Where each tunnel's packet starts, and 0 for the rest."""
-    udp = outer.plain & (outer.protocol == UDP) & ~on_dns_port
+    udp = (
+        outer.plain & (outer.protocol == UDP) & ~among(outer.source_port, ports) & ~among(outer.destination_port, ports)
+    )
     geneve = udp & (outer.destination_port == GENEVE_PORT)
     framed = geneve | udp & among(outer.destination_port, VXLAN_PORTS)
-    bare = outer.plain & (outer.protocol == IP_IN_IP)
-    if not (framed | bare).any():
+    bare = outer.plain & among(outer.protocol, (IP_IN_IP, IPV6_IN_IP))
+    gre_flags, carried = outer.source_port, outer.destination_port  # where others have their ports
+    gre = outer.plain & (outer.protocol == GRE) & (gre_flags & ~sum(GRE_OPTIONS) == 0)
+    if not (framed | bare | gre).any():
         return None
-    options = np.where(geneve, 4 * (numbers(data, outer.transport_at + _UDP_BYTES, "u1") & 63), 0)
-    inner = outer.transport_at + _UDP_BYTES + 8 + options + 14
-    framed &= among(numbers(data, inner - 2, ">u2"), IP_TYPES)
-    return np.where(framed, inner, np.where(bare, outer.transport_at, 0))
+    options = np.where(geneve, 4 * (numbers(frames.data, outer.transport_at + _UDP_BYTES, "u1") & 63), 0)
+    gre_bytes = 4 + sum(4 * (gre_flags & option > 0) for option in GRE_OPTIONS)
+    payload = outer.transport_at + np.where(framed, _UDP_BYTES + 8 + options, gre * gre_bytes)
+    framed |= gre & (carried == GRE_ETHERNET)
+    bare |= gre & among(carried, IP_TYPES)
+    return np.where(framed, ip_starts(ETHERNET, frames.data, payload, frames.end), bare * payload)
 
 
 def _addresses(data: bytes, at: Column, ipv4: Column) -> Column:
@@ -113,8 +130,9 @@ def read_messages(frames: Frames, ports: frozenset[int]) -> tuple[Messages, Colu
     """The ordinary DNS messages, and the numbers of the other frames that may have to do with DNS."""
     data, at = frames.data, frames.start
     ip = _headers(data, at, frames.end)
-    inner = _inner_starts(data, ip, among(ip.source_port, ports) | among(ip.destination_port, ports))
-    if inner is not None:
+    for _ in range(MAX_TUNNELS):
+        if (inner := _inner_starts(frames, ip, ports)) is None:
+            break
         at = np.where(inner > 0, inner, at)
         ip = _headers(data, at, frames.end)
     from_server, to_server = among(ip.source_port, ports), among(ip.destination_port, ports)
@@ -125,7 +143,7 @@ def read_messages(frames: Frames, ports: frozenset[int]) -> tuple[Messages, Colu
     ordinary = udp & (start + DNS_HEADER_BYTES <= end) & np.where(is_reply, from_server, to_server)
     tunnel = udp & among(ip.destination_port, (*VXLAN_PORTS, GENEVE_PORT))
     unrelated = (udp | ip.plain & (ip.protocol == TCP)) & ~(from_server | to_server | tunnel)
-    unusual = np.flatnonzero(~(ordinary | unrelated) & (frames.start < frames.end))
+    unusual = np.flatnonzero(~(ordinary | unrelated) & (at < frames.end))
 
     rows = np.flatnonzero(ordinary)
     at, start, end, is_reply, id_and_flags, ipv4 = (

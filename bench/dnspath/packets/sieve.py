@@ -74,8 +74,11 @@ class Sieve:
         apart = np.where(m.place > 0, np.uint64(0), flow)  # NAT changes the flow between copies
         groups = Groups(ask ^ apart)
         is_query = ~m.is_reply & ~is_copy
+        exchange = ask ^ flow
+        if is_counted.any():  # one that a new query awaits only looks like a copy
+            is_counted[is_counted] = ~np.isin(exchange[is_counted], exchange[is_query])
         known = self._passed_on.holds(groups.keys)
-        healthy = _healthy(m, groups, ask ^ flow, is_copy) & (groups.count(is_echo) == 0)
+        healthy = _healthy(m, groups, exchange, is_copy) & (groups.count(is_echo) == 0)
         easy = healthy & ~known & (groups.count(is_query) == 1)
         if is_copy.any():  # `Copies` learns from a few healthy exchanges how each server's queries travel
             rows = np.flatnonzero(easy[groups.of])

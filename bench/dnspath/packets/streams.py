@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from dnspath.packets.text import DNS_HEADER_BYTES
+from dnspath.packets.text import DNS_HEADER_BYTES, LONGEST_QUESTION_END
 
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
-_HEAD_BYTES = 2 + DNS_HEADER_BYTES + 255 + 4  # a length, a header and the longest question; no more is kept
+_HEAD_BYTES = 2 + LONGEST_QUESTION_END  # no more of a message is kept
 _MAX_CONNECTIONS = 30_000
 _MAX_HELD_BYTES = 32 << 20
 _MAX_HELD_SEGMENTS = 1024

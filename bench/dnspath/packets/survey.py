@@ -16,6 +16,7 @@ from dnspath.packets.matching import Matcher
 from dnspath.packets.rows import loss_row, servers_text
 from dnspath.packets.sieve import Sieve
 from dnspath.packets.source import BATCH_BYTES, TCPDUMP_FILTER
+from dnspath.packets.troubles import OUT_OF_ROOM
 
 MAX_LISTED = 1000
 _MAX_GROUPS = 20_000
@@ -69,8 +70,7 @@ class _Survey:
         self._matcher.finish()
         counts = self._matcher.counts
         # The file does not say when it dropped what, so each drop may have been a reply.
-        counts.uncertain = min(counts.unanswered, file.statistics.dropped or 0)
-        counts.unanswered -= counts.uncertain
+        counts.doubt(min(counts.unanswered, file.statistics.dropped or 0))
         return {
             **counts.totals(),
             "possibly_answered_later": min(self._possibly_later, counts.unanswered),
@@ -97,6 +97,7 @@ class _Survey:
     def _notes(self) -> list[str]:
         file, decoder, counts = self._file, self._decoder, self._matcher.counts
         ports = ", ".join(map(str, sorted(self._ports)))
+        unread = decoder.unreadable or decoder.unfinished or decoder.strange_gre
         notes = {
             f"the file {file.ends_badly} after packet {file.frames:,}; the counts stop there": file.ends_badly,
             f"packets of link type {', '.join(map(str, sorted(file.statistics.unknown_link_types)))} were skipped": (
@@ -108,6 +109,8 @@ class _Survey:
             f"the capture missed {decoder.streams.holes:,} stretches of TCP, so messages may be missing": (
                 decoder.streams.holes
             ),
+            f"{decoder.strange_gre:,} GRE packets were not decoded, since they carry neither IP nor Ethernet (ERSPAN, "
+            "perhaps); any DNS in them is not counted": decoder.strange_gre,
             "some messages lack a fragment and are not counted, so their queries look unanswered; the filter `port 53` "
             f"alone does that, and `{TCPDUMP_FILTER}` does not": decoder.unfinished,
             "some queries repeat sooner than any resolver retries; if the file holds packets twice, its counts are too "
@@ -116,14 +119,12 @@ class _Survey:
             ),
             "the capture dropped packets, so some of the losses listed may not be real": file.statistics.dropped,
             f"it holds no DNS on port {ports}; give another with --port": not (
-                counts.queries or counts.responses or counts.tcp_retransmits or decoder.unreadable or decoder.unfinished
+                counts.queries or counts.responses or counts.tcp_retransmits or unread
             ),
             "it holds no replies; if they were filtered out or took another route, none of this is loss": (
                 counts.queries and not counts.responses
             ),
-            "too many queries were open at once to remember, so retransmits and late replies may be missed": (
-                self._matcher.troubles.settled_early
-            ),
+            f"it has {OUT_OF_ROOM}": self._matcher.troubles.settled_early,
         }
         return [note for note, applies in notes.items() if applies]
 

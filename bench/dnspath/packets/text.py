@@ -11,6 +11,7 @@ import dns.name
 import dns.rdatatype
 
 DNS_HEADER_BYTES = 12
+LONGEST_QUESTION_END = DNS_HEADER_BYTES + 255 + 4
 TCP_MARK = b"T"  # an endpoint is an address, a port, and for TCP this
 
 
@@ -33,12 +34,14 @@ def split_endpoint(endpoint: bytes) -> tuple[bytes, int, str]:
 
 
 def question_of(message: bytes) -> bytes:
-    """The name, type and class, or as much of them as was captured.
-
-    A zero byte inside a label cuts this short, but equally for a query and its reply.
-    """
-    end = message.find(0, DNS_HEADER_BYTES)
-    return message[DNS_HEADER_BYTES : end + 5] if end > 0 else message[DNS_HEADER_BYTES:]
+    """The name, type and class, or as much of them as was captured."""
+    at = DNS_HEADER_BYTES
+    try:
+        while 0 < (size := message[at]) < 64:
+            at += 1 + size
+    except IndexError:
+        pass
+    return message[DNS_HEADER_BYTES : min(at + 5, LONGEST_QUESTION_END)]
 
 
 @lru_cache(maxsize=4096)

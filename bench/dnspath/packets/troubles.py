@@ -12,6 +12,10 @@ from dnspath.units import format_ms
 
 HORIZON_US = 30_000_000  # a UDP conntrack entry's life: no later reply could get back through NAT
 MAX_OPEN = 80_000
+OUT_OF_ROOM = (
+    "too many queries open at once to remember, so retransmits and late replies may be missed; "
+    "each reply that matched nothing made one forgotten query `uncertain`"
+)
 _MAX_SENDS = 32
 _MAX_QUESTIONS_PER_KEY = 8
 A_IN, AAAA_IN = b"\1\0\1", b"\x1c\0\1"  # how those questions end
@@ -39,7 +43,7 @@ class Troubles:
         self.timeout_us = timeout_us
         self.gaps = Gaps()
         self.by_key: dict[bytes, list[Exchange]] = {}  # two questions can share an id
-        self.settled_early = 0  # for want of room; a later reply to one of these is missed
+        self.settled_early = False  # for want of room; a later reply to one of these is missed
         self.hasty_resends = 0  # so soon that they may be the same packet, captured twice
         self.slowest_reply_us = 0
         self._queue: deque[tuple[int, Exchange]] = deque()
@@ -128,8 +132,10 @@ class Troubles:
                 queue.append((exchange.active_us, exchange))
         while len(queue) > MAX_OPEN:
             _, exchange = queue.popleft()
-            self.settled_early += not exchange.settled and exchange.open_send is not None
-            self.settle(exchange)
+            if not exchange.settled:
+                self.settle(exchange)
+                self.settled_early |= exchange.open_send is not None
+                exchange.query.counts.forgotten += exchange.tallied[0]
 
     def settle_all(self) -> None:
         while self._queue:
