@@ -10,13 +10,17 @@ TYPE_CHECKING = False  # importing `typing` would double the time that `dnspath 
 if TYPE_CHECKING:
     from dnspath.analysis import plots
     from dnspath.analysis.frames import load
-    from dnspath.engine.user import DnsUser
+    from dnspath.engine.user import DnsUser as DnsUser
 
 __version__ = "0.1.0"
-__all__ = ["DnsUser", "DnspathError", "__version__", "load", "plots"]
+__all__ = ["DnspathError", "__version__", "load", "plots"]  # without DnsUser, so that `import *` is safe
 
 # Imported on first use: Locust patches the whole process, which would hang a notebook.
 _HOMES = {"load": "dnspath.analysis.frames", "DnsUser": "dnspath.engine.user"}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> object:

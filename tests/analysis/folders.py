@@ -14,6 +14,7 @@ RESOLV_CONF = "search shop.svc.cluster.local svc.cluster.local cluster.local\nna
 HEALTHY = Kind("cart", "service", "A+AAAA", "glibc", "answer", False, False, False, False, 2, 0, 1)
 EXTERNAL = HEALTHY._replace(name="api.example.com", name_class="external", queries=8, sockets=4)
 STALLED = HEALTHY._replace(stalled=True, queries=4, retransmits=2)
+SYSTEM = HEALTHY._replace(profile="system", queries=None, retransmits=None, sockets=None)
 REFUSED = HEALTHY._replace(outcome="refused", failed=True)
 
 
@@ -38,8 +39,10 @@ def losses(count, cause="lost_out", **columns):
     return [row | {"warmup": False} | columns] * count
 
 
-def write_run(parent, variant="direct", rows=None, *, spec=(), facts=(), tables=(), lag_us=100, workers=1, sealed=True):
-    """`rows` is a list of (kind, latencies in microseconds). They are shuffled evenly over the run."""
+def write_run(
+    parent, variant="direct", rows=None, *, spec=(), facts=(), tables=(), lag_us=100, workers=1, sealed=True, mix=True
+):
+    """`rows` is a list of (kind, latencies in microseconds). They start evenly, and shuffled unless `mix` is false."""
     rows = lookups() if rows is None else rows
     run_spec = RunSpec.model_validate({"scenario": "test", "variant": variant, **dict(spec)})
     run_dir = create_run(parent, run_spec.model_dump(mode="json"), place="lab")
@@ -47,7 +50,7 @@ def write_run(parent, variant="direct", rows=None, *, spec=(), facts=(), tables=
     table = np.zeros(sum(len(micros) for _, micros in rows), ROW)
     table["latency_us"] = np.concatenate([[], *(micros for _, micros in rows)])
     table["kind"] = np.repeat(np.arange(len(rows)), [len(micros) for _, micros in rows])
-    table = table[np.random.default_rng(1).permutation(len(table))]
+    table = table[np.random.default_rng(1).permutation(len(table))] if mix else table
     due_us = np.arange(len(table)) * (warmup_us + length_us) // max(len(table), 1)
     table["lag_us"], table["start_us"] = lag_us, START_US + due_us + lag_us
 
@@ -62,7 +65,8 @@ def write_run(parent, variant="direct", rows=None, *, spec=(), facts=(), tables=
     recorder = Recorder(run_dir, "load")
     recorder.note(known)
     for worker in range(workers):
-        mine = table[worker::workers]
+        mine = table[worker::workers].copy()
+        mine["start_us"] += known["workers"][str(worker)].get("clock_offset_us", 0)
         for first in range(0, len(mine), 20_000):
             batch = Batch(worker, first, [kind for kind, _ in rows], mine[first : first + 20_000])
             recorder.append_bytes(f"lookups.{worker}.bin", batch.to_bytes())

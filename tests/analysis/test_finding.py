@@ -8,10 +8,12 @@ from tests.analysis.folders import (
     REFUSED,
     STALLED,
     START_US,
+    SYSTEM,
     latencies,
     lookups,
     losses,
     samples,
+    write_observation,
     write_run,
 )
 
@@ -25,10 +27,10 @@ POINTS = {
 ON_THE_LINK = losses(60, last_seen="uplink-a", missing_at="uplink-b")
 IN_THE_NODE = losses(60, last_seen="pods", missing_at="uplink-a")
 AT_THE_SERVER = losses(60, "never_answered", last_seen="dns-1")
-OUTSIDE_STALLS = [(HEALTHY, latencies(1000)), (EXTERNAL._replace(stalled=True), [5e6] * 1000)]
+OUTSIDE_STALLS = [(HEALTHY, latencies(1000)), (EXTERNAL._replace(stalled=True), [5e6] * 60)]
 OUTSIDE_FAILS = [
     (HEALTHY, latencies(1000)),
-    (EXTERNAL._replace(stalled=True, failed=True, outcome="timeout"), [1e7] * 1000),
+    (EXTERNAL._replace(stalled=True, failed=True, outcome="timeout"), [1e7] * 60),
 ]
 TIMED_OUT = STALLED._replace(failed=True, outcome="nxdomain")
 
@@ -37,10 +39,11 @@ def finding(*runs):
     return find(group_runs(runs))
 
 
-def pairs(replies):
-    """Sixty sockets that sent two queries and got this many replies."""
+def pairs(replies, lost=lambda n: 1):
+    """Sixty sockets that sent two queries and got this many replies. With one, `lost` says which half got none."""
     query = {"worker": 0, "socket": 1, "sent_us": START_US, "retransmit": False}
-    return [query | {"lookup": n, "wait_us": 100 if half < replies else None} for n in range(60) for half in (0, 1)]
+    waits = {(n, half): 100 if replies and half != lost(n) else None for n in range(60) for half in (0, 1)}
+    return [query | {"lookup": n, "wait_us": wait_us} for (n, _), wait_us in waits.items()]
 
 
 def rises(source="conntrack", **counters):
@@ -58,7 +61,7 @@ def test_the_winner_comes_with_its_bound_and_its_odds(tmp_path):
         "masquerade: 160 of 5,000 lookups stalled (3.2%), typically for 5.00 s.",
         "nodelocal: no stalls in 5,000 lookups, so under 0.060% at 95% confidence.",
         "The gap is beyond chance (p < 0.001; 1 run of each).",
-        "direct and masquerade cannot be told apart.",
+        "direct and masquerade cannot be told apart in how often they stall.",
     ]
 
 
@@ -68,7 +71,7 @@ def test_the_winner_comes_with_its_bound_and_its_odds(tmp_path):
         (lookups(stalled=2), lookups(), [], "cannot be told apart"),
         (lookups(stalled=70), lookups(stalled=55), [], "All variants stall"),
         (lookups(median_ms=1.3), lookups(), [], "cannot be told apart"),
-        (lookups(stalled=60, median_ms=20), lookups(stalled=60), ["other"], "All variants stall alike; other is"),
+        (lookups(stalled=60, median_ms=20), lookups(stalled=60), ["other"], "All variants stall; other is"),
         (lookups(median_ms=20), lookups(), ["other"], "other is faster: p50"),
         ([(EXTERNAL, latencies(2000))], lookups(), ["other"], "2.0 a lookup against 8.0"),
         (lookups(stalled=60), [(REFUSED, latencies(2000, 0.1))], ["one"], "other fails"),
@@ -94,6 +97,71 @@ def test_one_burst_is_not_proof(tmp_path):
     assert found.best == [] and "could be chance" in " ".join(found.evidence)
 
 
+def test_scattered_stalls_lend_no_credit_to_a_rivals_burst(tmp_path):
+    spec = {"load": {"duration": 1}}
+    burst = write_run(tmp_path, "one", lookups(20_000, stalled=600), spec=spec, mix=False)
+    assert finding(burst, write_run(tmp_path, "other", lookups(20_000, stalled=60), spec=spec)).best == []
+
+
+def test_lookups_that_joined_a_stalled_one_are_no_more_evidence(tmp_path):
+    def merged(lost):
+        return [*lookups(1800, stalled=lost), (STALLED._replace(cached=True), [2e6] * 10 * lost)]
+
+    assert finding(write_run(tmp_path, "one", merged(13)), write_run(tmp_path, "other", merged(7))).best == []
+
+
+def test_one_bad_repeat_of_five_is_not_proof(tmp_path):
+    sides = {"one": [0, 0, 300, 0, 0], "other": [0] * 5}
+    found = finding(*(write_run(tmp_path, v, lookups(stalled=n)) for v, counts in sides.items() for n in counts))
+    assert found.best == [] and "only 1 of 5 runs" in " ".join(found.evidence)
+
+
+def test_one_outage_is_not_called_beyond_chance(tmp_path):
+    found = finding(write_run(tmp_path, "one", lookups(stalled=200), mix=False), write_run(tmp_path, "other"))
+    assert found.headline == "one stalls; other does not."
+    assert found.evidence[2:] == [
+        "In one, nearly all the trouble came within 0.9 s, so it may have been a passing event; --repeat would tell."
+    ]
+
+
+def test_a_variant_that_beats_nobody_does_not_do_better(tmp_path):
+    sides = {"bad": lookups(5000, 200), "unsure": lookups(300, 11), "good": lookups(5000, 100)}
+    found = finding(*(write_run(tmp_path, name, rows) for name, rows in sides.items()))
+    assert (found.headline, found.best) == ("bad stalls; good does better, but not well.", ["good"])
+    assert "unsure (3.7%)" in found.evidence[-1]
+
+
+def test_a_variant_too_noisy_to_judge_is_not_called_faster(tmp_path):
+    found = finding(
+        write_run(tmp_path, "quick"),
+        write_run(tmp_path, "slow", lookups(median_ms=13)),
+        write_run(tmp_path, "slower", lookups(median_ms=18), lag_us=40_000),
+    )
+    assert found.best == ["quick"] and found.headline.startswith("quick is faster")
+
+
+def test_a_quick_median_with_a_bad_tail_is_no_winner(tmp_path):
+    tailed = write_run(tmp_path, "one", [*lookups(1900), (HEALTHY, latencies(100, 300))])
+    found = finding(tailed, write_run(tmp_path, "other", lookups(median_ms=3)))
+    assert found.best == [] and "one is faster: p50" in found.headline and "But other is faster: p99" in found.headline
+
+
+def test_queries_that_were_not_counted_are_not_fewer(tmp_path):
+    sides = {"many": EXTERNAL, "few": HEALTHY, "system": SYSTEM}
+    assert finding(*(write_run(tmp_path, name, [(kind, latencies(500))]) for name, kind in sides.items())).best == [
+        "few"
+    ]
+
+
+def test_the_bound_is_rounded_up(tmp_path):
+    assert "so under 0.13%" in finding(write_run(tmp_path, rows=lookups(2400))).headline  # it is 0.1247%
+
+
+def test_a_capture_that_dropped_packets_gives_no_bound(tmp_path):
+    counts = {"role": "client", "queries": 900, "unanswered": 0, "uncertain": 40, "dropped_by_capture": 80}
+    assert "missed too much" in finding(write_observation(tmp_path, {"captures": {"node": counts}})).headline
+
+
 def test_a_noisy_machine_makes_no_winner(tmp_path):
     noisy = write_run(tmp_path, "one", lookups(median_ms=3), lag_us=20_000)
     assert finding(noisy, write_run(tmp_path, "other")).best == []
@@ -107,7 +175,7 @@ def test_repeats_show_a_small_difference_in_speed(tmp_path):
 
 def test_an_invalid_run_never_wins(tmp_path):
     found = finding(write_run(tmp_path, "one", lookups(stalled=60)), write_run(tmp_path, "other", lag_us=90_000))
-    assert found.best == [] and "other is left out" in found.evidence[-1]
+    assert found.best == [] and found.headline.endswith("Left out as invalid: other.")
 
 
 def test_a_sweep_compares_variants_within_each_cell(tmp_path):
@@ -134,6 +202,23 @@ def test_a_sweep_compares_variants_within_each_cell(tmp_path):
         ("race", None, {"losses": IN_THE_NODE, "counters": rises(clash_resolve=900), "queries": pairs(1)}),
         ("nat_collision", None, {"counters": rises(insert_failed=60, clash_resolve=900), "queries": pairs(1)}),
         ("node_drop", None, {"losses": IN_THE_NODE, "counters": rises(drop=1)}),
+        (
+            "node_drop",
+            None,
+            {"losses": IN_THE_NODE, "counters": rises(clash_resolve=900), "queries": pairs(1, lambda n: n % 2)},
+        ),
+        (
+            "insert_failed",
+            [(SYSTEM._replace(stalled=True), [5e6] * 60)],
+            {"losses": IN_THE_NODE, "counters": rises(drop=60, insert_failed=60)},
+        ),
+        ("unplaced", None, {"losses": ON_THE_LINK[:1]}),
+        ("refused", [*lookups(1000, stalled=1), (REFUSED, latencies(1000))], {"losses": ON_THE_LINK[:1]}),
+        (
+            "upstream",
+            OUTSIDE_FAILS,
+            {"losses": AT_THE_SERVER, "counters": rises("nic", linklocal_allowance_exceeded=1)},
+        ),
         ("server_overload", None, {"losses": AT_THE_SERVER, "counters": rises("udp", receive_buffer_errors=60)}),
         ("server_down", None, {"losses": AT_THE_SERVER, "counters": rises("udp", no_ports=60)}),
         ("server_silent", None, {"losses": losses(60, "late"), "counters": rises("udp", no_ports=60)}),
@@ -157,6 +242,46 @@ def test_a_sweep_compares_variants_within_each_cell(tmp_path):
 def test_the_cause_follows_the_evidence(tmp_path, kind, rows, tables):
     run = write_run(tmp_path, rows=rows or lookups(stalled=60), facts={"captures": POINTS}, tables=tables)
     assert [cause.kind for cause in finding(run).causes] == [kind]
+
+
+@pytest.mark.parametrize(("first_loss_s", "kind"), [(3, "table_full"), (7, "node_drop")])
+def test_a_level_table_is_full_only_if_the_losses_begin_as_it_levels_off(tmp_path, first_loss_s, kind):
+    tables = {
+        "losses": [row | {"time_us": START_US + first_loss_s * 10**6} for row in IN_THE_NODE],
+        "counters": samples("entries", [0, 700, 1400, *[2000] * 8]),
+    }
+    run = write_run(tmp_path, rows=lookups(stalled=60), facts={"captures": POINTS}, tables=tables)
+    assert finding(run).causes[0].kind == kind
+
+
+def test_behind_a_cache_unique_names_do_not_point_upstream(tmp_path):
+    rows = [(HEALTHY, latencies(1000)), (STALLED._replace(name_class="unique"), [5e6] * 1000)]
+    facts = {"captures": POINTS, "servers": {"cache": {"role": "cache"}}}
+    run = write_run(tmp_path, rows=rows, facts=facts, tables={"losses": losses(2000, "late")})
+    assert [cause.kind for cause in finding(run).causes] == ["server_silent"]
+
+
+@pytest.mark.parametrize(("missed", "kind"), [(0, "server_silent"), (40, "cache_forwarding")])
+def test_a_cache_is_not_blamed_for_the_loss_of_its_own_queries(tmp_path, missed, kind):
+    facts = {
+        "captures": POINTS | {"uplink-a": POINTS["uplink-a"] | {"received": 0, "unanswered": missed}},
+        "servers": {"cache": {"role": "cache", "addresses": ["198.18.0.1"]}},
+        "nameservers": ["198.18.0.1"],
+    }
+    tables = {"losses": losses(60, "never_answered", last_seen="pods")}
+    assert finding(write_run(tmp_path, rows=lookups(stalled=60), facts=facts, tables=tables)).causes[0].kind == kind
+
+
+def test_late_and_unanswered_queries_are_not_all_given_one_fate(tmp_path):
+    tables = {"losses": AT_THE_SERVER + losses(20, "late")}
+    (cause,) = finding(write_run(tmp_path, rows=lookups(stalled=60), tables=tables)).causes
+    assert (
+        cause.evidence == "All 80 queries with no timely reply were received but never answered or answered too late."
+    )
+
+
+def test_one_stall_does_not_hide_that_most_lookups_are_slow(tmp_path):
+    assert "slow" in [cause.kind for cause in finding(write_run(tmp_path, rows=lookups(2000, 1, 300))).causes]
 
 
 def test_queries_that_multiply_and_never_leave_are_a_loop(tmp_path):

@@ -1,12 +1,14 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from dnspath.analysis import plots
 from dnspath.analysis.frames import load
 from dnspath.analysis.summary import summarize
+from dnspath.analysis.timeline import read_timeline
 from dnspath.errors import InputError
 from tests.analysis.folders import START_US, lookups, losses, samples, write_run
 
@@ -33,10 +35,18 @@ def test_frames(folder):
     assert len(load(folder, warmup=True).lookups) == 4800
 
 
+def test_what_was_not_measured_keeps_its_column(folder):
+    for frame in (load(folder).runs, load(folder).pooled):
+        unmeasured = frame[["capture_unanswered", "conntrack_drop", "servers_cache_hit_ratio"]]
+        assert unmeasured.isna().all(axis=None) and set(unmeasured.dtypes) == {np.dtype(float)}
+
+
 def test_select(folder):
     assert set(load(folder).select("direct", ndots=2).lookups["label"]) == {"direct ndots=2"}
     with pytest.raises(InputError, match="no run matches"):
         load(folder).select(ndots=3)
+    with pytest.raises(InputError, match="no run matches"):
+        load(folder).select("direct", "dirct")
 
 
 def test_the_latency_curve_ends_at_the_slowest_lookup_and_keeps_its_colour(folder):
@@ -57,6 +67,18 @@ def test_the_timeline_holds_every_stall_and_marks_the_fault(folder):
     assert figure.legends[0].get_texts()[0].get_text() == "fault: freeze, 4.0 to 6.0 s"
 
 
+def test_the_timeline_leaves_late_replies_out_of_lost_as_the_table_does(tmp_path):
+    facts = {"captures": {"pods": {"role": "client", "queries": 4000, "unanswered": 3}}}
+    run = write_run(tmp_path, facts=facts, tables={"losses": losses(3) + losses(50, "late")})
+    assert read_timeline(run).rates["lost"].mean() * 10 == pytest.approx(3)
+
+
+def test_the_losses_plot_holds_every_loss(tmp_path):
+    facts = {"captures": {"pods": {"role": "client", "queries": 4000, "unanswered": 36}}}
+    write_run(tmp_path, facts=facts, tables={"losses": [r for n in range(9) for r in losses(n, last_seen=f"p{n}")]})
+    assert sum(bar.get_width() for bar in plots.losses(load(tmp_path)).axes[0].patches) == 36
+
+
 @pytest.mark.parametrize("plot", [plots.losses, plots.classes, plots.sweep])
 def test_bar_plots(folder, plot):
     figure = plot(load(folder))
@@ -74,7 +96,8 @@ def test_capacity_marks_the_limit(tmp_path):
 def test_the_api_imports_nothing_that_runs_load(folder):
     program = (
         "import sys, dnspath, dnspath.analysis.report, dnspath.analysis.gate.request\n"
-        "results = dnspath.load(sys.argv[1]); results.lookups; results.finding; dnspath.plots.latency(results)\n"
+        "from dnspath import *\n"
+        "results = load(sys.argv[1]); results.lookups; results.finding; plots.latency(results)\n"
         "print(*{'locust', 'gevent', 'scapy', 'pyroute2', 'dnspath.linux', 'matplotlib.pyplot'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, folder], text=True).strip() == ""

@@ -17,12 +17,6 @@ def execute():
     return "".join(out.get("text", "") for out in outputs), sum("image/png" in out.get("data", {}) for out in outputs)
 
 
-def test_the_example_is_valid_and_names_its_cause():
-    results = load(EXAMPLE)
-    assert results.runs["valid"].all()
-    assert (results.finding.best, results.finding.causes[0].kind) == (["nodelocal"], "link_loss")
-
-
 @pytest.mark.slow
 def test_it_runs_on_the_example():
     text, pictures = execute()

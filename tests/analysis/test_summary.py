@@ -1,17 +1,22 @@
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from dnspath.analysis import caveats
 from dnspath.analysis.groups import group_runs
 from dnspath.analysis.summary import summarize
+from dnspath.analysis.timeline import read_timeline
+from dnspath.results.stored import find_runs
 from tests.analysis.folders import (
     EXTERNAL,
     HEALTHY,
     REFUSED,
     STALLED,
     START_US,
+    SYSTEM,
     latencies,
     lookups,
     samples,
@@ -20,7 +25,7 @@ from tests.analysis.folders import (
 )
 from tests.support.tools import dnspath
 
-CAPTURE = {"queries": 40, "responses": 37, "unanswered": 3, "retransmits": 5, "dropped_by_capture": 0}
+CAPTURE = {"queries": 40, "responses": 37, "unanswered": 3, "late": 1, "retransmits": 5, "dropped_by_capture": 0}
 
 
 def test_counts_and_rates(tmp_path):
@@ -31,7 +36,7 @@ def test_counts_and_rates(tmp_path):
     assert run["rate"] == {"offered": 100, "achieved": 100}
     assert run["outcomes"] == {"answer": 980, "refused": 20}
     assert (run["valid"], run["complete"], run["problems"]) == (True, True, [])
-    assert (run["capture"], run["conntrack"]) == (None, None)
+    assert {run["capture"], run["conntrack"], *run["servers"].values()} == {None}
 
 
 def test_percentiles_match_numpy_across_workers_and_repeats_without_the_warm_up(tmp_path):
@@ -59,6 +64,50 @@ def test_offered_rate(tmp_path, load, offered):
     assert summarize(write_run(tmp_path, spec={"load": load}))["rate"]["offered"] == offered
 
 
+def test_a_ramp_that_was_stopped_offered_only_its_start(tmp_path):
+    spec = {"load": {"rate": 300, "arrivals": "ramp", "ramp_from": 100}}
+    facts = {"window": {"end_us": START_US + 5_000_000}, "stopped": "it was interrupted"}
+    assert summarize(write_run(tmp_path, spec=spec, facts=facts))["rate"]["offered"] == 150
+
+
+def test_the_pooled_rate_is_all_lookups_over_all_the_time(tmp_path):
+    longer = write_run(tmp_path, facts={"window": {"end_us": START_US + 40_000_000}})
+    (group,) = group_runs([write_run(tmp_path), longer])
+    assert group.summary["rate"] == {"offered": 100, "achieved": pytest.approx(4000 / 50)}
+
+
+def test_a_copied_run_counts_once(tmp_path):
+    shutil.copytree(write_run(tmp_path).path, tmp_path / "spare")
+    (group,) = groups = group_runs(find_runs(tmp_path))
+    assert (group.summary["runs"], group.summary["lookups"]) == (1, 2000)
+    assert "spare" in caveats.warnings(groups)[0]
+
+
+@pytest.mark.parametrize("offset_s", [-100, 100])
+def test_a_node_with_a_wrong_clock_changes_no_figure(tmp_path, offset_s):
+    drops = [row | {"time_us": row["time_us"] + offset_s * 10**6} for row in samples("drop", [0, 9, 9, 14])]
+    facts = {"workers": {"1": {"node": "node-a", "clock_offset_us": offset_s * 10**6}}}
+    spec = {"load": {"warmup": 2}}
+    rows = [(STALLED, [5e6] * 2400)]
+    run = write_run(tmp_path, rows=rows, spec=spec, facts=facts, tables={"counters": drops}, workers=2)
+    assert (summarize(run)["rate"]["achieved"], summarize(run)["conntrack"]["drop"]) == (200, 5)
+    assert list(read_timeline(run).rates["stalled"]) == pytest.approx([200] * 50)
+
+
+@pytest.mark.parametrize(
+    ("counts", "warning"),
+    [
+        ({"queries": 4000, "unanswered": 2000}, None),
+        ({"queries": 4000, "unanswered": 0, "uncertain": 70}, "70 more queries may have been lost"),
+        ({"queries": 0, "unanswered": 0}, "saw only 0 of the 4,000 queries"),
+        ({"queries": 4000, "unanswered": 4000}, "did not see the replies"),
+    ],
+)
+def test_a_capture_that_contradicts_the_lookups_gets_a_warning(tmp_path, counts, warning):
+    found = caveats.warnings(group_runs([write_run(tmp_path, facts={"captures": {"a": {"role": "client", **counts}}})]))
+    assert [warning in text for text in found] == ([True] if warning else [])
+
+
 @pytest.mark.parametrize("sealed", [True, False])
 def test_a_killed_load_is_rated_over_the_time_that_it_ran(tmp_path, sealed):
     facts = {"window": {"end_us": START_US + 60_000_000}, "writers": {"worker": {"finished": False}}}
@@ -68,10 +117,9 @@ def test_a_killed_load_is_rated_over_the_time_that_it_ran(tmp_path, sealed):
 
 
 def test_the_system_profile_has_no_query_counts(tmp_path):
-    system = HEALTHY._replace(profile="system", queries=None, retransmits=None, sockets=None)
-    alone = summarize(write_run(tmp_path, rows=[(system, latencies(10))]))
-    mixed = summarize(write_run(tmp_path, rows=[(system, latencies(10)), (EXTERNAL, latencies(10))]))
-    assert (alone["queries"], alone["retransmits"], alone["queries_per_lookup"]) == (None, None, None)
+    alone = summarize(write_run(tmp_path, rows=[(SYSTEM, latencies(10))]))
+    mixed = summarize(write_run(tmp_path, rows=[(SYSTEM, latencies(10)), (EXTERNAL, latencies(10))]))
+    assert {alone[key] for key in ("queries", "retransmits", "queries_per_lookup", "serial")} == {None}
     assert mixed["queries_per_lookup"] == 8
 
 
@@ -87,6 +135,12 @@ def test_conntrack_adds_cpus_undoes_wraps_and_leaves_out_the_warm_up_and_other_n
     run = write_run(tmp_path, spec={"load": {"warmup": 1}}, tables={"counters": counters[::-1]})
     conntrack = summarize(run)["conntrack"]
     assert [conntrack[key] for key in ("peak_entries", "drop", "insert_failed", "clash_resolve")] == [700, 7, 0, None]
+
+
+def test_counters_stop_at_the_end_of_the_drain(tmp_path):
+    counters = samples("drop", [0, 1, 3, 3, 500], every_s=5)
+    run = write_run(tmp_path, spec={"load": {"drain": 2}}, tables={"counters": counters})
+    assert summarize(run)["conntrack"]["drop"] == 3
 
 
 def test_capture_adds_the_client_points_and_servers_get_their_load(tmp_path):

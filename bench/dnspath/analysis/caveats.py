@@ -32,12 +32,34 @@ def _warnings_of(group: Group) -> Iterator[str]:
             yield f"{run} is invalid: {problem.removeprefix('the run is ')}"
         if summary["stopped"]:
             yield f"{run} stopped early: {summary['stopped']}"
-    if dropped := (group.summary["capture"] or {}).get("dropped_by_capture"):
-        yield f"the capture itself missed {dropped:,} packets, so its counts are too low"
+    if group.copies:
+        yield f"left out as copies of other runs: {listed([str(run.path) for run in group.copies])}"
+    if doubt := capture_doubt(group):
+        yield doubt
     surroundings = [settings.surroundings_of(run.manifest) for run in group.runs if run.manifest.get("complete")]
     for other in surroundings[1:]:
         if keys := settings.differences(surroundings[0], other):
             yield f"the pooled runs differ: {settings.describe_differences(surroundings[0], other, keys)}"
+
+
+def capture_doubt(group: Group) -> str:
+    """Why the capture's count of lost queries cannot be taken as it stands; empty if it can."""
+    capture, sent = group.summary["capture"], group.summary["queries"]
+    if not capture:
+        return ""
+    if capture["dropped_by_capture"] or capture["uncertain"]:
+        unknown = f", and {capture['uncertain']:,} more queries may have been lost" if capture["uncertain"] else ""
+        return f"the capture itself could not keep up, so its counts are too low{unknown}"
+    if sent and capture["queries"] < sent / 2:
+        return (
+            f"the capture saw only {capture['queries']:,} of the {sent:,} queries that were sent, so it can miss "
+            "losses; a rule that redirects port 53 does that"
+        )
+    # musl asks all its nameservers at once, so a silent one loses half the queries, or two thirds, and harms nothing.
+    unharmed = group.tally.share(stalled=False, failed=False, slow=False) or 0
+    if capture["unanswered"] > 0.9 * capture["queries"] and unharmed > 0.9:
+        return "the capture did not see the replies that the lookups got, as happens with eBPF; they were not lost"
+    return ""
 
 
 def _unlike_loads(groups: Sequence[Group]) -> Iterator[tuple[Group, str]]:
@@ -51,6 +73,8 @@ def _unlike_loads(groups: Sequence[Group]) -> Iterator[tuple[Group, str]]:
 
 
 def _remarks_of(group: Group) -> Iterator[str]:
+    if group.settings.get("load.rate") == "max":
+        yield "the load had no set rate, so it eased when the path slowed, and its latency is not what a pod would see"
     for run in group.runs:
         for what, why in run.manifest.get("not_measured", {}).items():
             yield f"{what.replace('_', ' ')} not measured: {why}"

@@ -32,18 +32,24 @@ class Series(NamedTuple):
 
 
 class Counters:
-    """Every series, from the last sample before the measured window. `nodes=None` means all of them."""
+    """Every series, from the last sample before the measured window to the drain's end. `nodes=None` means all."""
 
     def __init__(self, run: StoredRun) -> None:
-        from_us = run.manifest.get("window", {}).get("measure_from_us", 0)
+        window, load = run.manifest.get("window", {}), run.manifest["spec"].get("load")
+        from_us = window.get("measure_from_us", 0)
+        # A node's observer can outlive the load, and what it sees then is other traffic's.
+        until_us = window["end_us"] + load["drain"] * 1e6 if window and load else np.inf
+        offsets_us = {w.get("node"): w.get("clock_offset_us") or 0 for w in run.manifest.get("workers", {}).values()}
         table = run.table("counters").unify_dictionaries()
         groups = table.group_by(_KEYS, use_threads=False).aggregate([("time_us", "list"), ("value", "list")])
         self.series: list[Series] = []
         for row, keys in enumerate(groups.select(_KEYS).to_pylist()):
             time_us, value = (_as_array(groups[f"{column}_list"][row]) for column in ("time_us", "value"))
+            time_us = time_us - offsets_us.get(keys["node"], 0)  # to the window's clock
             order = np.argsort(time_us, kind="stable")
             order = order[np.isfinite(value[order])]
             order = order[max(int(np.searchsorted(time_us[order], from_us, side="right")) - 1, 0) :]
+            order = order[: int(np.searchsorted(time_us[order], until_us)) + 1]
             if len(order):
                 node, source, scope, name = (keys[key] or "" for key in _KEYS)
                 self.series.append(Series(node, source, scope, name, time_us[order], value[order]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +15,19 @@ import pyarrow.compute as pc
 from dnspath.analysis.finding import Finding, find
 from dnspath.analysis.groups import Group, group_runs
 from dnspath.analysis.settings import show
+from dnspath.analysis.summary import CAPTURE_COUNTS, CONNTRACK_COUNTERS, CONNTRACK_GAUGES
 from dnspath.errors import InputError
 from dnspath.results.stored import StoredRun, find_runs
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# A summary's mappings that have fixed keys, and those keys where the whole mapping can be null.
+_SECTIONS: dict[str, Sequence[str]] = {
+    **dict.fromkeys(("rate", "latency_ms", "lag_ms", "servers"), ()),
+    "capture": CAPTURE_COUNTS,
+    "conntrack": (*CONNTRACK_GAUGES, *CONNTRACK_COUNTERS),
+}
 
 
 class Results:
@@ -35,13 +43,14 @@ class Results:
 
     def select(self, *variants: str, **cell: Any) -> Results:
         """Only these variants, or only a sweep's cells with these values: `select("direct", ndots=2)`."""
+        names = {group: {group.variant, group.manifest["variant"]} for group in self.groups}
         groups = [
             group
             for group in self.groups
-            if (not variants or {group.variant, group.manifest["variant"]} & set(variants))
+            if (not variants or names[group] & set(variants))
             and all(key in group.cell and show(group.cell[key]) == show(value) for key, value in cell.items())
         ]
-        if not groups:
+        if not groups or set(variants).difference(*names.values()):
             raise InputError(f"no run matches; these results hold {', '.join(group.label for group in self.groups)}")
         return Results(groups, whole=self.whole, warmup=self._warmup)
 
@@ -123,8 +132,18 @@ class Results:
 def _summaries(rows: list[dict[str, Any]]) -> pd.DataFrame:
     import pandas as pd
 
-    frame = pd.json_normalize([{key: value for key, value in row.items() if key != "cell"} for row in rows], sep="_")
-    return frame.drop(columns=["capture", "conntrack"], errors="ignore")  # what a null section leaves behind
+    frame = pd.DataFrame([dict(_columns(row)) for row in rows])
+    unmeasured = [column for column in frame if column != "stopped" and frame[column].isna().all()]
+    return frame.astype(dict.fromkeys(unmeasured, float))
+
+
+def _columns(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The same columns whatever was measured."""
+    for key, value in figures.items():
+        if not prefix and key in _SECTIONS:
+            yield from _columns(value or dict.fromkeys(_SECTIONS[key]), f"{key}_")
+        elif key != "cell":
+            yield prefix + key, value
 
 
 def load(folder: str | os.PathLike[str], *, warmup: bool = False) -> Results:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
+import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,15 @@ from dnspath.analysis import settings
 from dnspath.analysis.lookups import Micros, Tally, joined, percentiles_ms, pool_tallies
 from dnspath.analysis.losses import Losses, read_losses
 from dnspath.analysis.servers import server_load
-from dnspath.analysis.summary import CONNTRACK_COUNTERS, Reading, add_captures, lookup_counts, read, total_of_all
+from dnspath.analysis.summary import (
+    CONNTRACK_COUNTERS,
+    CONNTRACK_GAUGES,
+    Reading,
+    add_captures,
+    lookup_counts,
+    read,
+    total_of_all,
+)
 from dnspath.results.stored import StoredRun
 
 
@@ -27,6 +35,7 @@ class Group:
     runs: list[StoredRun]
     number: int | None = None  # tells apart groups that share a label
     unlike: str = ""  # how this group's settings differ from the first of its label
+    copies: list[StoredRun] = field(default_factory=list)  # further folders of the same runs, which do not count
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -77,7 +86,6 @@ class Group:
     def summary(self) -> dict[str, Any]:
         """The keys of a run's summary that can be pooled."""
         runs = [reading.summary for reading in self.readings]
-        achieved = [run["rate"]["achieved"] for run in runs if run["rate"]["achieved"] is not None]
         return {
             "label": self.label,
             "variant": self.manifest["variant"],
@@ -85,7 +93,7 @@ class Group:
             "runs": len(runs),
             "valid": all(run["valid"] for run in runs),
             **lookup_counts(self.tally),
-            "rate": {**runs[0]["rate"], "achieved": sum(achieved) / len(achieved) if achieved else None},
+            "rate": {name: _pool_rate(runs, name) for name in ("offered", "achieved")},
             "latency_ms": percentiles_ms(self.latency_us()) if len(runs) > 1 else runs[0]["latency_ms"],
             "capture": add_captures(run["capture"] for run in runs),
             "conntrack": _pool_conntrack([run["conntrack"] for run in runs]),
@@ -93,27 +101,36 @@ class Group:
         }
 
 
+def _pool_rate(runs: list[dict[str, Any]], name: str) -> float | None:
+    """Each run counts for as long as it lasted."""
+    timed = [run for run in runs if run["rate"]["achieved"]]
+    rates = [run["rate"][name] for run in timed or runs[:1]]
+    if len(set(rates)) == 1:
+        return rates[0]  # type: ignore[no-any-return]
+    return statistics.fmean(rates, [run["lookups"] / run["rate"]["achieved"] for run in timed])
+
+
 def _pool_conntrack(runs: list[dict[str, Any] | None]) -> dict[str, int | None] | None:
     known = [run for run in runs if run]
     if len(known) < len(runs):
         return None
     peaks = {
-        name: max((run[name] for run in known if run[name] is not None), default=None)
-        for name in ("peak_entries", "limit")
+        name: max((run[name] for run in known if run[name] is not None), default=None) for name in CONNTRACK_GAUGES
     }
     return peaks | {name: total_of_all(run[name] for run in known) for name in CONNTRACK_COUNTERS}
 
 
 def group_runs(runs: Sequence[StoredRun]) -> list[Group]:
     """In the order in which they were first run. Runs of one label with unlike settings make numbered groups."""
-    by_label: dict[str, list[tuple[settings.Settings, Group]]] = {}
+    by_label: dict[tuple[str, str], list[tuple[settings.Settings, Group]]] = {}
     groups = []
     for run in runs:
-        label = json.dumps([run.manifest["variant"], run.manifest.get("cell", {})], sort_keys=True)
+        label = run.manifest["variant"], cell_text(run.manifest.get("cell", {}))
         mine, namesakes = settings.settings_of(run.manifest), by_label.setdefault(label, [])
         for known, group in namesakes:
             if not settings.differences(known, mine):
-                group.runs.append(run)
+                is_copy = any(other.manifest.get("id") == run.manifest.get("id", run.path) for other in group.runs)
+                (group.copies if is_copy else group.runs).append(run)
                 known.update(mine)
                 break
         else:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dnspath.results.stored import StoredRun
 
 PERCENTILES = {"p50": 50.0, "p90": 90.0, "p99": 99.0, "p999": 99.9, "max": 100.0}
-_EPISODE_US = 20_000  # lookups that meet trouble this close together probably share its cause
+_MOMENT_US = 20_000  # lookups that meet trouble this close together probably share its cause
 _SUMMED = ("queries", "retransmits", "sockets")
 
 Micros = NDArray[np.int64]
@@ -67,6 +67,9 @@ class Tally:
         """Lookups that stalled, failed or both."""
         return self.count() - self.count(failed=False, stalled=False)
 
+    def troubled_share(self) -> float:
+        return self.troubled() / max(self.count(), 1)
+
     def total(self, column: str) -> int | None:
         known = [totals[column] for totals in self.fates.values() if totals["counted"]]
         return sum(known) if known else None
@@ -85,7 +88,7 @@ class LookupStats:
     stalled: NDArray[np.bool_]  # one for each latency
     lag_ms: dict[str, float | None]
     last_start_us: int | None
-    episodes: int  # separate moments at which a lookup stalled or failed
+    moments_us: Micros  # when lookups stalled or failed, in order; those that shared another's fate are left out
 
     def unstalled_us(self) -> Micros:
         return self.latency_us[~self.stalled]
@@ -104,6 +107,15 @@ def values(batch: pa.RecordBatch, column: str) -> NDArray[np.int64]:
     return batch[column].to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
 
 
+def starts_us(run: StoredRun, batch: pa.RecordBatch) -> Micros:
+    """On the clock of the run's window, which a worker's own may not agree with."""
+    start_us = values(batch, "start_us")
+    for worker, facts in run.manifest.get("workers", {}).items():
+        if offset_us := facts.get("clock_offset_us"):
+            start_us = start_us - offset_us * (values(batch, "worker") == int(worker))
+    return start_us
+
+
 def joined(pieces: Iterable[Micros]) -> Micros:
     return np.concatenate([np.empty(0, np.int64), *pieces])
 
@@ -118,13 +130,14 @@ def percentiles_ms(micros: Micros) -> dict[str, float | None]:
 
 def read_lookups(run: StoredRun) -> LookupStats:
     tally, latencies, lags, stalls, moments, last_starts = Tally(), [], [], [np.empty(0, bool)], [], []
-    for batch in measured_batches(run, [*Fate._fields, *_SUMMED, "start_us", "latency_us", "lag_us"]):
+    for batch in measured_batches(run, [*Fate._fields, *_SUMMED, "worker", "start_us", "latency_us", "lag_us"]):
         _count_fates(batch, tally)
-        start_us, stalled = values(batch, "start_us"), values(batch, "stalled").astype(bool)
+        start_us = starts_us(run, batch)
+        stalled, failed, cached = (values(batch, flag).astype(bool) for flag in ("stalled", "failed", "cached"))
         latencies.append(values(batch, "latency_us"))
         lags.append(values(batch, "lag_us"))
         stalls.append(stalled)
-        moments.append(np.unique(start_us[stalled | values(batch, "failed").astype(bool)] // _EPISODE_US))
+        moments.append(np.unique(start_us[(stalled | failed) & ~cached] // _MOMENT_US))
         last_starts.append(int(start_us.max()))
     return LookupStats(
         tally=tally,
@@ -132,7 +145,7 @@ def read_lookups(run: StoredRun) -> LookupStats:
         latency_us=joined(latencies),
         stalled=np.concatenate(stalls),
         last_start_us=max(last_starts, default=None),
-        episodes=len(np.unique(joined(moments))),
+        moments_us=np.unique(joined(moments)) * _MOMENT_US,
     )
 
 

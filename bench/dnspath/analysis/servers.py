@@ -23,7 +23,7 @@ def server_load(manifests: Sequence[Manifest], lookups: int) -> dict[str, Any]:
         "cache_hit_ratio": cache["hits"] / cache.total() if cache.total() else None,
         "cluster_dns_queries_per_lookup": replicas.total() / lookups if replicas and lookups else None,
         "upstream_queries_per_lookup": upstream.total() / lookups if upstream and lookups else None,
-        "replica_queries": dict(sorted(replicas.items())),
+        "replica_queries": dict(sorted(replicas.items())) or None,
     }
 
 

@@ -13,7 +13,17 @@ from dnspath.analysis.lookups import Tally, percentiles_ms, read_lookups
 from dnspath.analysis.servers import server_load, with_role
 from dnspath.results.stored import StoredRun
 
-CAPTURE_COUNTS = ("queries", "responses", "unanswered", "retransmits", "inferred_retransmits", "dropped_by_capture")
+CAPTURE_COUNTS = (
+    "queries",
+    "responses",
+    "unanswered",
+    "late",
+    "uncertain",
+    "retransmits",
+    "inferred_retransmits",
+    "dropped_by_capture",
+)
+CONNTRACK_GAUGES = ("peak_entries", "limit")
 CONNTRACK_COUNTERS = ("insert_failed", "drop", "early_drop", "clash_resolve", "chain_toolong")
 
 
@@ -43,7 +53,7 @@ class Reading:
             **lookup_counts(self.lookups.tally),
             "scheduled": validity.scheduled(manifest),
             "not_started": validity.not_started(manifest),
-            "rate": {"offered": _offered_rate(manifest["spec"].get("load")), "achieved": self._achieved_rate()},
+            "rate": {"offered": _offered_rate(manifest), "achieved": self._achieved_rate()},
             "latency_ms": percentiles_ms(self.lookups.latency_us),
             "lag_ms": self.lookups.lag_ms,
             "capture": add_captures(self.with_role("captures", "client").values()),
@@ -88,10 +98,11 @@ def summarize(run: StoredRun) -> dict[str, Any]:
 
 def lookup_counts(tally: Tally) -> dict[str, Any]:
     """With no lookups nothing was measured, so the rest are null."""
-    flags = ("failed", "stalled", "slow", "serial", "cached")
+    flags = ("failed", "stalled", "slow", "cached")
     return {
         "lookups": tally.count(),
         **{flag: tally.count(**{flag: True}) if tally.fates else None for flag in flags},
+        "serial": tally.count(serial=True) if tally.total("counted") else None,  # the system's resolver does not say
         "queries": tally.total("queries"),
         "retransmits": tally.total("retransmits"),
         "queries_per_lookup": tally.per_lookup("queries"),
@@ -111,7 +122,12 @@ def add_captures(captures: Iterable[Mapping[str, Any] | None]) -> dict[str, int 
     return None if totals["queries"] is None else totals
 
 
-def _offered_rate(load: Mapping[str, Any] | None) -> float | None:
-    if not load or load.get("rate") in (None, "max"):
+def _offered_rate(manifest: Mapping[str, Any]) -> float | None:
+    """For a ramp, the mean of as much of it as was run."""
+    load, window = manifest["spec"].get("load") or {}, manifest.get("window", {})
+    if load.get("rate") in (None, "max"):
         return None
-    return float((load["rate"] + load.get("ramp_from", 0)) / 2 if load.get("arrivals") == "ramp" else load["rate"])
+    if load.get("arrivals") != "ramp":
+        return float(load["rate"])
+    done = max(window["end_us"] - window["measure_from_us"], 0) / 1e6 / load["duration"] if window else 1
+    return float(load["ramp_from"] + (load["rate"] - load["ramp_from"]) * done / 2)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnspath.analysis.counters import Series
-from dnspath.analysis.lookups import Micros, joined, measured_batches, values
+from dnspath.analysis.lookups import Micros, joined, measured_batches, starts_us, values
 from dnspath.analysis.summary import read
 from dnspath.results.stored import StoredRun
 
@@ -47,14 +47,15 @@ def read_timeline(run: StoredRun) -> Timeline | None:
     rates, latency_ms = {}, {}
     if reading.lookups.tally.count():
         pieces = [
-            (slices(values(batch, "start_us")), values(batch, "failed").astype(bool))
-            for batch in measured_batches(run, ["start_us", "failed"])
+            (slices(starts_us(run, batch)), values(batch, "failed").astype(bool))
+            for batch in measured_batches(run, ["worker", "start_us", "failed"])
         ]
         started, failed = (np.concatenate(column) for column in zip(*pieces, strict=True))
         rates = {"stalled": rate(started[reading.lookups.stalled]), "failed": rate(started[failed])}
         latency_ms = _latency_by_slice(reading.lookups.latency_us, started)
     if reading.summary["capture"]:
-        sent_us = joined(values(batch, "time_us") for batch in measured_batches(run, ["time_us"], "losses"))
+        batches = measured_batches(run, ["time_us", "cause"], "losses")
+        sent_us = joined(values(batch, "time_us")[values(batch, "cause") != "late"] for batch in batches)
         rates["lost"] = rate(slices(sent_us[sent_us <= end_us]))
     nodes = reading.with_role("nodes", "client")
     for series in reading.counters.select("conntrack", "drop", nodes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from dnspath.analysis.significance import upper_bound
@@ -14,6 +15,10 @@ def listed(items: Sequence[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
+def doing(subjects: Sequence[str], singular: str, plural: str) -> str:
+    return f"{listed(subjects)} {singular if len(subjects) == 1 else plural}"
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
@@ -24,7 +29,9 @@ def sentence(text: str) -> str:
 
 def none_means(trials: int) -> str:
     """Seeing none does not show that there are none."""
-    return f"so under {format_share(upper_bound(0, trials))} at 95% confidence"
+    bound = upper_bound(0, trials)
+    step = min(10.0 ** (math.floor(math.log10(bound)) - 1), 0.001)  # the last digit shown; a bound is rounded up
+    return f"so under {format_share(round(math.ceil(bound / step) * step, 15))} at 95% confidence"
 
 
 def p_text(p_value: float) -> str:

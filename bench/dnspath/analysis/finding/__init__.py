@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from dnspath.analysis.finding.causes import Cause, find_causes
 from dnspath.analysis.finding.ranking import rank
 from dnspath.analysis.groups import Group
+from dnspath.analysis.wording import listed
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ def find(groups: Sequence[Group]) -> Finding:
         return Finding(
             "No finding: the measurement is not valid. Mend what the warning names, and run again.", [], [], []
         )
-    ranking = rank(valid)
-    left_out = [f"{group.label} is left out, since it has an invalid run." for group in groups if group not in valid]
-    return Finding(ranking.headline, ranking.evidence + left_out, ranking.best, find_causes(valid))
+    headline, evidence, best = rank(valid)
+    if invalid := [group.label for group in groups if group not in valid]:  # one of them may be the real winner
+        headline += f" Left out as invalid: {listed(invalid, most=3)}."
+    return Finding(headline, evidence, best, find_causes(valid, named=len(groups) > 1))

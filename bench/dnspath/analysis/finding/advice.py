@@ -39,6 +39,13 @@ ADVICE = {
         "but not musl ones.",
         "A node-local cache with NOTRACK rules cures all.",
     ),
+    "insert_failed": Advice(
+        "Conntrack refuses new flows: either A and AAAA race, or source NAT collides",
+        "This kernel counts both alike. A load with the glibc profile tells them apart, since a race takes only one "
+        "query of a pair. A kernel of 5.9 or later ends the race; not masquerading traffic to cluster DNS ends the "
+        "collisions.",
+        "A node-local cache with NOTRACK rules avoids both.",
+    ),
     "node_drop": Advice(
         "Packets are dropped inside a node",
         "No conntrack counter explains it. Check the node's firewall rules and network policies, and whether the "
@@ -69,6 +76,11 @@ ADVICE = {
         "A DNS server gets queries and does not answer in time",
         "Read its log, and check it for restarts, CPU throttling and a slow upstream. A firewall rule on its own "
         "host looks the same, since captures see packets before such rules do.",
+    ),
+    "cache_forwarding": Advice(
+        "The node's cache gets no answer to what it forwards",
+        "Look beyond the cache: at loss between its node and the upstream resolver or cluster DNS, and at those "
+        "servers. Forwarding over TCP resends a loss in about 0.2 s.",
     ),
     "server_down": Advice(
         "Nothing listens at the nameserver's address",
@@ -114,7 +126,7 @@ ADVICE = {
         "Lookups end in an error", "`dnspath resolve NAME` shows each query and the reply that the resolver rejects."
     ),
     "slow": Advice(
-        "Some lookups are slow though none waits out a timeout",
+        "Lookups are slow without waiting out a timeout",
         "Look at the slowest lookups in the report. About 0.2 s is one TCP retransmission behind a cache; a steady "
         "delay on external names is the upstream's.",
     ),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from dnspath.analysis.finding.advice import ADVICE
 from dnspath.analysis.finding.packets import Clue, outside_only, packet_clues, upstream_clue
-from dnspath.analysis.finding.ranking import sends_far_more
+from dnspath.analysis.finding.speed import sends_far_more
 from dnspath.analysis.groups import Group
 from dnspath.analysis.wording import listed
 from dnspath.units import format_ms, format_share
@@ -20,6 +20,7 @@ _EASED_BY_FEWER_QUERIES = {
     "table_full",
     "nat_collision",
     "race",
+    "insert_failed",
     "server_overload",
     "unplaced",
     "upstream_loss",
@@ -45,21 +46,22 @@ class Cause:
     advice: str
 
 
-def find_causes(groups: Sequence[Group]) -> list[Cause]:
-    """The weightiest first."""
+def find_causes(groups: Sequence[Group], *, named: bool) -> list[Cause]:
+    """The weightiest first. `named` is whether the evidence must say which variant it is from."""
     found: dict[str, list[tuple[Clue, Group]]] = {}
     for group in groups:
         for clue in _clues(group, groups):
             found.setdefault(clue.kind, []).append((clue, group))
     ordered = sorted(found.values(), key=lambda hits: -max(clue.weight for clue, _ in hits))
-    return [_cause(hits, named=len(groups) > 1) for hits in ordered[:_MOST_CAUSES]]
+    return [_cause(hits, named=named) for hits in ordered[:_MOST_CAUSES]]
 
 
 def _cause(hits: list[tuple[Clue, Group]], *, named: bool) -> Cause:
     clue, group = max(hits, key=lambda hit: hit[0].weight)
     advice = ADVICE[clue.kind]
     evidence = f"In {group.label}, {clue.evidence}." if named else f"{clue.evidence[0].upper()}{clue.evidence[1:]}."
-    if any(fault.get("imitated") for fault in group.manifest.get("faults", {}).values()):
+    imitated = any(fault.get("imitated") for fault in group.manifest.get("faults", {}).values())
+    if imitated and clue.kind != "search_list":
         evidence += " The lab imitated this variant's fault."
     if others := [other.label for _, other in hits if other is not group]:
         evidence += f" Likewise in {listed(others, most=3)}."
@@ -73,7 +75,7 @@ def _clues(group: Group, rivals: Sequence[Group]) -> list[Clue]:
         by_kind.setdefault(clue.kind, clue)
     heaviest = max((clue.weight for clue in by_kind.values()), default=0)
     clues = [clue for clue in by_kind.values() if clue.weight >= _MINOR * heaviest]
-    clues = clues or list(_slowness(group))
+    clues += _slowness(group)
     eased = {clue.kind for clue in clues} & _EASED_BY_FEWER_QUERIES
     matters = eased or (not clues and any(sends_far_more(group, rival) for rival in rivals))
     return clues + list(_amplification(group) if matters else ())
@@ -90,7 +92,7 @@ def _outcome_clues(group: Group) -> Iterator[Clue]:
             if kind in ("refused", "servfail") and (loop := _loop(group, clue)):
                 yield loop
             else:
-                yield upstream_clue(group, clue) if kind == "servfail" and outside_only(group) else clue
+                yield upstream_clue(group, clue, count) if kind == "servfail" and outside_only(group) else clue
 
 
 def _loop(group: Group, clue: Clue) -> Clue | None:
@@ -104,10 +106,10 @@ def _loop(group: Group, clue: Clue) -> Clue | None:
 
 
 def _slowness(group: Group) -> Iterator[Clue]:
-    share = group.tally.share(slow=True, stalled=False)
-    if share and share >= 0.01:
+    share = group.tally.share(slow=True, stalled=False, failed=False)
+    if share and share >= max(0.01, group.tally.troubled_share()):
         threshold = format_ms(group.manifest["spec"]["load"]["slow"] * 1000)
-        yield Clue("slow", 1e-12, f"{format_share(share)} of lookups took over {threshold}")
+        yield Clue("slow", 1e-12, f"{format_share(share)} of lookups took over {threshold} with no stall")
 
 
 def _amplification(group: Group) -> Iterator[Clue]:
@@ -115,7 +117,7 @@ def _amplification(group: Group) -> Iterator[Clue]:
     external = group.tally.where(name_class="external", outcome="answer", stalled=False, cached=False)
     queries = external.per_lookup("queries")
     if queries and queries > 4 and group.settings.get("ndots") not in ("0", "1", "2"):
-        share = (external.total("queries") or 0) / (group.tally.total("queries") or 1)
+        share = (group.tally.where(name_class="external").total("queries") or 0) / (group.tally.total("queries") or 1)
         if share >= _WORTH_MENDING:
             evidence = f"an external name takes {queries:.1f} queries, and such names make {share:.0%} of all queries"
             yield Clue("search_list", 0, evidence)

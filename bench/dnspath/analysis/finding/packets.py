@@ -9,8 +9,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dnspath.analysis.caveats import capture_doubt
 from dnspath.analysis.groups import Group
 from dnspath.analysis.losses import Spot, point_facts
+from dnspath.analysis.wording import counted
 
 _OUTSIDE_CLASSES = ("external", "unique", "missing")  # their search ends at the upstream resolver
 _KIND_OF_CAUSE = {
@@ -20,6 +22,7 @@ _KIND_OF_CAUSE = {
     "wrong_source": "wrong_source",
 }
 _EXPLAINS = 0.25  # a counter must rise by this share of the losses to be blamed for them
+_JUST_BEFORE_US = 2_000_000
 
 
 class Clue(NamedTuple):
@@ -29,25 +32,30 @@ class Clue(NamedTuple):
 
 
 def packet_clues(group: Group) -> Iterator[Clue]:
-    spots = group.losses.spots
-    if not spots:
-        if stalled := group.tally.count(stalled=True):
-            clue = Clue("unplaced", stalled / group.tally.count(), f"{stalled:,} lookups waited out a timeout")
-            yield _explain_unplaced(group, clue, stalled)
-        return
-    total = spots.total()
-    harm = group.tally.troubled() / group.tally.count() if group.tally.count() else 1
+    spots, tally, capture = group.losses.spots, group.tally, group.summary["capture"] or {}
+    total, stalled = spots.total(), tally.count(stalled=True, cached=False)
+    # A loss holds up one lookup at most, so a few losses cannot explain many stalls.
+    if (rest := stalled - max(total, capture.get("unanswered") or 0)) > 0:
+        unseen = " with no loss in the capture" if capture and not capture_doubt(group) else ""
+        clue = Clue("unplaced", rest / tally.count(), f"{counted(rest, 'lookup')} waited out a timeout{unseen}")
+        yield _explain_unplaced(group, clue, rest)
+    if tally.count():
+        waiting = stalled + sum(tally.count(stalled=False, outcome=end) for end in ("unreachable", "abandoned"))
+        harm = min(total, waiting) / tally.count()
+    else:
+        harm = total / max(capture.get("queries") or 0, total, 1)
+    queries = "queries with no timely reply" if group.losses.late else "unanswered queries"
     places: dict[str, Counter[Spot]] = {}
     for spot, count in spots.items():
         places.setdefault(_kind_of(group, spot), Counter())[spot] = count
     for kind, found in places.items() if harm else ():
         lost = found.total()
         which = f"all {total:,}" if lost == total > 1 else f"{lost:,} of {total:,}"
-        clue = Clue(kind, harm * lost / total, f"{which} unanswered queries {_fate(found)}")
+        clue = Clue(kind, harm * lost / total, f"{which} {queries} {_fate(found)}")
         if kind == "node_drop":
             yield _blame_kernel(group, clue, lost, placed=True) or _blame_ceiling(group, clue) or clue
         elif kind == "server_silent":
-            yield _blame_server(group, clue, lost) or clue
+            yield _blame_server(group, clue, lost) or _blame_forwarding(group, clue, lost) or clue
         elif kind == "unplaced":
             yield _explain_unplaced(group, clue, lost)
         else:
@@ -75,8 +83,10 @@ def _place(spot: Spot) -> str:
 
 def _fate(spots: Counter[Spot]) -> str:
     spot = spots.most_common(1)[0][0]
-    if spot.cause in ("lost_out", "lost_back"):
+    if all(other.cause in ("lost_out", "lost_back") for other in spots):
         return f"were lost{', most often' if len(set(map(_place, spots))) > 1 else ''} {_place(spot)}"
+    if len({other.cause for other in spots}) > 1:
+        return f"were {' or '.join(dict.fromkeys(other.what for other, _ in spots.most_common()))}"
     if spot.cause == "unknown":
         return "could not be followed"
     return f"were {spot.what}" + (f" ({spot.where})" if len(spots) == 1 and spot.last_seen else "")
@@ -106,11 +116,17 @@ def _blame_kernel(group: Group, clue: Clue, lost: int, *, placed: bool) -> Clue 
         return None
     # A race takes one packet of a pair. A kernel that counts clashes also resolves them, so there
     # `insert_failed` is left for two different flows that want one port.
-    halves = _share_of_half_lost_pairs(group)
+    first, second = _halves_lost(group)
     moved = _rose(insert_failed=failed, clash_resolve=clashes)
-    if halves is not None and halves > 0.8 and (failed < enough or not _counts_clashes(group)):
-        return _because(clue, "race", f"{moved}; {halves:.0%} of the pairs that were hit lost only one half")
-    return _because(clue, "nat_collision", moved) if failed >= enough else None
+    if failed < enough:
+        # Clashes are common and harmless, and random loss takes one half too. But a race takes the later one.
+        later = f"{moved}; {second:.0%} of the pairs that were hit lost only their second half"
+        return _because(clue, "race", later) if second > 0.8 else None
+    if _counts_clashes(group):
+        return _because(clue, "nat_collision", moved)
+    if first + second > 0.8:
+        return _because(clue, "race", f"{moved}; {first + second:.0%} of the pairs that were hit lost only one half")
+    return _because(clue, "insert_failed" if group.summary["queries"] is None else "nat_collision", moved)
 
 
 def _rose(**counters: int) -> str:
@@ -122,35 +138,36 @@ def _counts_clashes(group: Group) -> bool:
     return any(reading.counters.select("conntrack", "clash_resolve") for reading in group.readings)
 
 
-def _share_of_half_lost_pairs(group: Group) -> float | None:
-    """Of the sockets that sent two queries and missed a reply, the share that got the other one."""
-    halves = hit = 0
+def _halves_lost(group: Group) -> tuple[float, float]:
+    """Of the sockets that sent two queries and missed a reply, the shares that missed only the first, or the second."""
+    first = second = hit = 0
     keys = ["worker", "lookup", "socket"]
     for run in group.runs:
         for batch in run.batches("queries", [*keys, "wait_us", "retransmit"]):
             first_tries = pa.Table.from_batches([batch]).filter(pc.invert(batch["retransmit"]))
-            sockets = first_tries.group_by(keys, use_threads=False).aggregate([([], "count_all"), ("wait_us", "count")])
-            replies = sockets["wait_us_count"].to_numpy()[sockets["count_all"].to_numpy() == 2]
-            halves, hit = halves + int((replies == 1).sum()), hit + int((replies < 2).sum())
-    return halves / hit if hit else None
+            waits = first_tries.group_by(keys, use_threads=False).aggregate([("wait_us", "list")])["wait_us_list"]
+            pairs = waits.filter(pc.equal(pc.list_value_length(waits), pa.scalar(2)))
+            missed = pc.list_flatten(pairs).is_null().to_numpy(zero_copy_only=False).reshape(-1, 2)
+            first += int((missed[:, 0] & ~missed[:, 1]).sum())
+            second += int((missed[:, 1] & ~missed[:, 0]).sum())
+            hit += int(missed.any(axis=1).sum())
+    return first / max(hit, 1), second / max(hit, 1)
 
 
 def _blame_ceiling(group: Group, clue: Clue) -> Clue | None:
     """A table that stops growing while whole new flows are dropped is full, whatever the limit claims."""
-    peak = (group.readings[0].summary["conntrack"] or {}).get("peak_entries")
-    if not peak or not group.tally.count() or (_share_of_half_lost_pairs(group) or 0) > 0.2:
+    reading, end_us = group.readings[0], group.manifest.get("window", {}).get("end_us", 0)
+    peak = (reading.summary["conntrack"] or {}).get("peak_entries")
+    first_loss_us = pc.min(group.runs[0].table("losses", ["time_us"])["time_us"]).as_py()
+    if not peak or not first_loss_us or not group.tally.count() or sum(_halves_lost(group)) > 0.2:
         return None
-    reading = group.readings[0]
     for series in reading.counters.select("conntrack", "entries", reading.with_role("nodes", "client")):
-        first_loss_us = pc.min(group.runs[0].table("losses", ["time_us"])["time_us"]).as_py()
-        during = series.value[(series.time_us > (first_loss_us or 0)) & (series.time_us <= _end_us(group))]
-        if len(during) >= 3 and during.min() >= 0.95 * peak and series.value[0] < 0.5 * peak:
+        # Any table levels off once its entries expire, so it must have been still growing just before.
+        before = series.value[series.time_us < first_loss_us - _JUST_BEFORE_US]
+        during = series.value[(series.time_us > first_loss_us) & (series.time_us <= end_us)]
+        if len(during) >= 3 and before.max(initial=0) < 0.95 * peak <= during.min() and series.value[0] < 0.5 * peak:
             return _because(clue, "table_full", f"the table stopped growing at {peak:,} entries when the losses began")
     return None
-
-
-def _end_us(group: Group) -> int:
-    return int(group.manifest.get("window", {}).get("end_us", 0))
 
 
 def _blame_server(group: Group, clue: Clue, lost: int) -> Clue | None:
@@ -163,9 +180,22 @@ def _blame_server(group: Group, clue: Clue, lost: int) -> Clue | None:
             clue.weight,
             f"{lost:,} queries went unanswered, and UDP counted {closed:,} packets to a closed port",
         )
-    if outside_only(group) or group.rise("nic", "linklocal_allowance_exceeded") >= _EXPLAINS * lost:
-        return upstream_clue(group, clue)
-    return None
+    return upstream_clue(group, clue, lost) if outside_only(group) else _blame_allowance(group, clue, lost)
+
+
+def _blame_forwarding(group: Group, clue: Clue, lost: int) -> Clue | None:
+    """Where pods ask only a cache, the queries that leave their node are the cache's own."""
+    missed = 0
+    for reading in group.readings:
+        cache = {address for s in reading.with_role("servers", "cache").values() for address in s.get("addresses", ())}
+        if cache.issuperset(reading.manifest.get("nameservers") or [None]):
+            nodes, points = reading.with_role("nodes", "client"), reading.with_role("captures", "node").values()
+            # A point on every interface sees the pods' queries too.
+            uplinks = [point for point in points if point.get("node") in nodes and point.get("received") == 0]
+            missed += sum(point.get("unanswered") or 0 for point in uplinks)
+    if missed < _EXPLAINS * lost:
+        return None
+    return _because(clue, "cache_forwarding", f"{missed:,} of the cache's own went unanswered outside its node")
 
 
 def _mostly_late(group: Group) -> bool:
@@ -176,7 +206,9 @@ def _mostly_late(group: Group) -> bool:
 def outside_only(group: Group) -> bool:
     """Whether the trouble spares the cluster's own names."""
     inside = group.tally.where(name_class="service")
-    outside = [group.tally.where(name_class=name_class) for name_class in _OUTSIDE_CLASSES]
+    # Behind a node's cache only unique names keep reaching cluster DNS, so any trouble on the way there hits just them.
+    classes = [name for name in _OUTSIDE_CLASSES if name != "unique" or not group.has_server("cache")]
+    outside = [group.tally.where(name_class=name_class) for name_class in classes]
     hit, count = sum(part.troubled() for part in outside), sum(part.count() for part in outside)
     if not hit or not inside.count():
         return False
@@ -185,10 +217,15 @@ def outside_only(group: Group) -> bool:
     return expected >= 5 and inside.troubled() <= expected / 10
 
 
-def upstream_clue(group: Group, clue: Clue) -> Clue:
-    if dropped := group.rise("nic", "linklocal_allowance_exceeded"):
+def upstream_clue(group: Group, clue: Clue, lost: int) -> Clue:
+    spared = _because(clue, _upstream_kind(group), "the cluster's own names were spared")
+    return _blame_allowance(group, clue, lost) or spared
+
+
+def _blame_allowance(group: Group, clue: Clue, lost: int) -> Clue | None:
+    if (dropped := group.rise("nic", "linklocal_allowance_exceeded")) >= _EXPLAINS * lost:
         return _because(clue, "upstream_limit", f"linklocal_allowance_exceeded rose by {dropped:,}")
-    return _because(clue, _upstream_kind(group), "the cluster's own names were spared")
+    return None
 
 
 def _upstream_kind(group: Group) -> str:

@@ -2,6 +2,7 @@
 
 from dnspath.analysis.plots.bars import classes, losses, sweep
 from dnspath.analysis.plots.course import timeline
-from dnspath.analysis.plots.curves import capacity, latency
+from dnspath.analysis.plots.curves import capacity as capacity  # for `dnspath capacity`; not public
+from dnspath.analysis.plots.curves import latency
 
-__all__ = ["capacity", "classes", "latency", "losses", "sweep", "timeline"]
+__all__ = ["classes", "latency", "losses", "sweep", "timeline"]

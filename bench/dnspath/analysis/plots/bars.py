@@ -53,14 +53,16 @@ def classes(results: Results, figure: str = "queries") -> Figure:
 
 @style.styled
 def losses(results: Results) -> Figure:
-    """Unanswered queries, by cause and place."""
+    """Late and unanswered queries, by their commonest causes and places."""
     totals = sum((group.losses.spots for group in results.groups), Counter())
     captured = [group for group in results.groups if group.summary["capture"]]
     rows = {
         f"{spot.what}, {spot.where}": {group: group.losses.spots[spot] for group in captured}
         for spot, _ in totals.most_common(_MOST_PLACES)
     }
-    return _bars(results, "Unanswered queries", rows, "{:,.0f}".format, "none" if captured else "not measured")
+    if others := [spot for spot, _ in totals.most_common()[_MOST_PLACES:]]:
+        rows["all others"] = {group: sum(group.losses.spots[spot] for spot in others) for group in captured}
+    return _bars(results, "Late and unanswered queries", rows, "{:,.0f}".format, "none" if captured else "not measured")
 
 
 @style.styled

@@ -11,8 +11,9 @@ from dnspath.analysis.groups import Group, cell_text
 from dnspath.analysis.plots.course import worst_run
 from dnspath.analysis.report import provenance, servers, slowest
 from dnspath.analysis.report.blocks import Block, Bullets, Folded, Picture, Pictures, Section
-from dnspath.analysis.summary import CONNTRACK_COUNTERS
+from dnspath.analysis.summary import CONNTRACK_COUNTERS, CONNTRACK_GAUGES
 from dnspath.analysis.tables import Table, figure
+from dnspath.analysis.wording import listed
 from dnspath.units import format_ms, format_share
 
 MOST_IN_ONE_PLOT = 8
@@ -56,7 +57,7 @@ def _only(results: Results, *groups: Group) -> Results:
 
 
 def _harm(group: Group) -> float:
-    return group.tally.troubled() / max(group.tally.count(), 1)
+    return group.tally.troubled_share()
 
 
 def _hardest_hit(results: Results, most: int = _MOST_PLOTS) -> list[Group]:
@@ -110,16 +111,21 @@ def _losses(results: Results) -> Iterator[Block]:
     if rows:
         yield Table(["variant", "what happened", "where", "queries"], rows, text_columns=3)
     elif any(group.summary["capture"] for group in groups):
-        yield "The capture saw no query go unanswered."
+        unseen = [group.label for group in groups if not group.summary["capture"]]
+        yield "The capture saw no query go unanswered." + f" Packets were not captured in {listed(unseen)}." * bool(
+            unseen
+        )
     else:
         yield "Packets were not captured, so losses have no place."
     for group in groups:
         if not group.tally.count() and group.losses.spots:
             for heading, counts in (("client", group.losses.clients), ("name", group.losses.names)):
-                yield Table([heading, "unanswered"], [[key, f"{count:,}"] for key, count in counts.most_common(10)])
+                yield Table(
+                    [heading, "late or unanswered"], [[key, f"{count:,}"] for key, count in counts.most_common(10)]
+                )
     counted = [(group, group.summary["conntrack"]) for group in groups if group.summary["conntrack"]]
     if counted:
-        names = ("peak_entries", "limit", *CONNTRACK_COUNTERS)
+        names = (*CONNTRACK_GAUGES, *CONNTRACK_COUNTERS)
         yield "Conntrack on the client's node: the table's peak and limit, and how far each counter rose."
         yield Table(
             ["variant", "peak", *names[1:]],
@@ -134,7 +140,8 @@ def _classes(results: Results) -> Iterator[Block]:
             name_class,
             figure(part.count()),
             figure(part.per_lookup("queries"), "{:.1f}".format),
-            *(figure(part.share(**{flag: True}), format_share) for flag in ("stalled", "failed", "serial")),
+            *(figure(part.share(**{flag: True}), format_share) for flag in ("stalled", "failed")),
+            figure(part.share(serial=True) if part.total("counted") else None, format_share),
         ]
         for group in results.groups
         for name_class, part in group.tally.by("name_class").items()

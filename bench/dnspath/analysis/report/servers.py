@@ -21,7 +21,7 @@ def blocks(groups: Sequence[Group]) -> Iterator[Block]:
             *(figure(load[f"{role}_queries_per_lookup"], "{:.2f}".format) for role in ("cluster_dns", "upstream")),
         ]
         for group, load in loads
-        if group.summary["cached"] or any(value not in (None, {}) for value in load.values())
+        if group.summary["cached"] or any(value is not None for value in load.values())
     ]
     if not rows:
         return
@@ -30,7 +30,7 @@ def blocks(groups: Sequence[Group]) -> Iterator[Block]:
         rows,
     )
     if any(group.manifest.get("place") != "lab" for group in groups):
-        yield "Outside the lab, the servers' counts include the queries of their other clients."
+        yield "Outside the lab, the servers' counts may include some queries of their other clients."
     replicas = [
         [group.label, name, figure(count), format_share(count / total)]
         for group, load in loads
