@@ -34,10 +34,10 @@ jobs:
 
       - name: Measure both sides, interleaved
         run: |
-          for _ in 1 2 3 4 5; do
+          for seed in 1 2 3 4 5; do
             for side in baseline candidate; do
               dnspath compare "$side/dns/scenario.yaml" --variant cluster \
-                --rate 1000 --duration 10 --out "results/$side"
+                --rate 1000 --duration 10 --seed "$seed" --out "results/$side"
             done
           done
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 from xml.etree import ElementTree
 
@@ -6,8 +7,9 @@ import pytest
 
 from dnspath.analysis.gate import check_limits
 from dnspath.analysis.gate.request import GateRequest, save_baseline
+from dnspath.analysis.gate.samples import read_baseline
 from dnspath.errors import InputError
-from tests.analysis.folders import REFUSED, RESOLV_CONF, latencies, lookups, write_run
+from tests.analysis.folders import HEALTHY, REFUSED, RESOLV_CONF, latencies, lookups, write_run
 from tests.support.tools import ROOT, dnspath, need
 
 
@@ -40,6 +42,13 @@ def said(verdict):
         ({"rows": lookups(stalled=23)}, {"max_p99_s": 0.02, "max_stalled": 0.02}, 0, "judged on the stalled share"),
         ({"rows": lookups(stalled=23, median_ms=30)}, {"max_p99_s": 0.02, "max_stalled": 0.02}, 1, "took over"),
         ({"rows": lookups(stalled=60)}, {"max_p99_s": 0.02, "max_stalled": 0.05}, 1, "took over"),
+        (
+            {"rows": [*lookups(1982, stalled=23), (HEALTHY, [3e5] * 18)]},
+            {"max_p99_s": 0.02, "max_stalled": 0.02},
+            1,
+            "41 of 2,000 lookups took over",
+        ),
+        ({"rows": lookups(1900)}, {}, 3, "too few"),
         ({"rows": lookups(300)}, {}, 3, "too few"),
         ({"rows": lookups(300, stalled=1)}, {}, 3, "too few"),
         ({"rows": lookups(300, stalled=9)}, {}, 1, "9 of 300"),
@@ -97,6 +106,27 @@ def test_mixed_or_shared_runs_are_inconclusive(tmp_path, before):
     assert "unlike settings" in said(GateRequest(tmp_path, baseline=before).judge())
 
 
+def test_a_baseline_folder_that_holds_only_the_candidate_is_no_baseline(tmp_path):
+    verdict = GateRequest(write_side(tmp_path / "new"), baseline=tmp_path).judge()
+    assert verdict.exit_code == 3 and "on both sides" in said(verdict)
+
+
+def test_copies_of_one_run_are_not_repeats(tmp_path, before):
+    (run,) = write_side(tmp_path, runs=1).iterdir()
+    for number in range(4):
+        shutil.copytree(run, tmp_path / f"copy-{number}")
+    assert "has 1 run" in said(GateRequest(tmp_path, baseline=before).judge())
+
+
+def test_a_broken_p99_limit_is_skipped_only_if_the_stalled_share_has_a_limit(tmp_path):
+    for side in ("old", "new"):
+        for _ in range(5):
+            write_run(tmp_path / side, rows=lookups(stalled=22))
+    asked = {"baseline": tmp_path / "old", "max_p99_s": 0.02}
+    assert GateRequest(tmp_path / "new", **asked).judge().exit_code == 3
+    assert GateRequest(tmp_path / "new", **asked, max_stalled=0.02).judge().exit_code == 0
+
+
 def test_an_unknown_setting_is_bad_input(before):
     with pytest.raises(InputError, match="'ndot' is not a setting"):
         GateRequest(before, baseline=before, allowed=["ndot"]).judge()
@@ -109,6 +139,13 @@ def test_a_saved_baseline_judges_like_its_folder(tmp_path, before, encoding):
     file.write_text(file.read_text(), encoding, newline="\r\n")
     after = write_side(tmp_path / "after", median_ms=3)
     assert GateRequest(after, baseline=file).judge() == GateRequest(after, baseline=before).judge()
+
+
+def test_a_baseline_of_format_1_stays_readable(tmp_path):
+    run = {"id": "a", "lookups": 2000, "stalled": 3, "failed": 1, "p99_ms": 2.5, "p99_unstalled_ms": 2.25}
+    side = {"variant": "direct", "cell": {}, "settings": {"load.rate": 100.0}, "surroundings": {}, "runs": [run]}
+    (file := tmp_path / "baseline.json").write_text(json.dumps({"dnspath_baseline": 1, "variants": [side]}))
+    assert [found.model_dump(exclude_defaults=True) for found in read_baseline(file)] == [side]
 
 
 @pytest.mark.parametrize(
@@ -154,6 +191,10 @@ def test_the_command_writes_json_junit_and_a_step_summary(tmp_path, monkeypatch)
 
 def test_a_bad_limit_names_its_flag(before):
     assert "--max-stalled: '5' is more than 100%" in dnspath("gate", before, "--max-stalled", "5", expect=2).stderr
+
+
+def test_a_share_with_no_percent_sign_is_read_back(before):
+    assert "--max-failed 0.1 is read as 10.0%" in dnspath("gate", before, "--max-failed", "0.1").stderr
 
 
 def test_the_actions_example_passes_actionlint():

@@ -10,7 +10,7 @@ import typer
 
 from dnspath.cli.common import new_app, parse_flag, say
 from dnspath.errors import InputError
-from dnspath.units import parse_duration_s, parse_share
+from dnspath.units import format_share, parse_duration_s, parse_share
 
 app = new_app()
 
@@ -51,17 +51,21 @@ def gate(
         return None if text is None else parse_flag(flag, parse_duration_s, text)
 
     def share(flag: str, text: str | None) -> float | None:
-        return None if text is None else parse_flag(flag, parse_share, text)
+        value = None if text is None else parse_flag(flag, parse_share, text)
+        if text and value and value >= 0.01 and "%" not in text:
+            say(f"{flag} {text} is read as {format_share(value)}; for a percentage write {text}%")
+        return value
 
+    comparing = [baseline_variant, allow_difference, min_rise, min_rise_time]
     if save_baseline:
-        if any([max_p99, max_stalled, max_failed, baseline, baseline_variant, allow_difference, as_json, junit]):
+        if any([max_p99, max_stalled, max_failed, baseline, *comparing, as_json, junit]):
             raise InputError(
                 "--save-baseline judges nothing and takes only --variant; run the gate as a second command"
             )
         request.save_baseline(folder, save_baseline, variant or [])
         say(f"Saved {save_baseline}. Use it with --baseline {save_baseline}")
         return
-    if not baseline and any([baseline_variant, allow_difference, min_rise, min_rise_time]):
+    if not baseline and any(comparing):
         raise InputError("--baseline-variant, --allow-difference and --min-rise need a baseline; add --baseline DIR")
 
     verdict = request.GateRequest(

@@ -17,9 +17,9 @@ VARIANT_KEYS = (*LABEL_KEYS, "lab", "pod", "servers", *IN_RESOLV_CONF)  # all th
 
 
 def check_baseline(
-    candidates: Sequence[Side], baselines: Sequence[Side], *, allowed: Sequence[str] = (), floors: Floors | None = None
+    candidates: Sequence[Side], baselines: Sequence[Side], *, allowed: Sequence[str], floors: Floors, nested: bool
 ) -> Verdict:
-    """`allowed` names the settings that are meant to differ."""
+    """`allowed` names the settings that are meant to differ. `nested` is whether one side's folder holds the other."""
     _check_names(allowed, [*candidates, *baselines])
     pairs: dict[str, tuple[list[Side], list[Side]]] = {}
     for position, sides in enumerate((candidates, baselines)):
@@ -27,10 +27,10 @@ def check_baseline(
             pairs.setdefault(_pair_key(side, sides, allowed), ([], []))[position].append(side)
     verdict = Verdict([])
     for new, old in pairs.values():
-        if reason := _why_unpaired(new, old, candidates, baselines) or _why_unlike(new[0], old[0], allowed):
+        if reason := _why_unpaired(new, old, candidates, baselines) or _why_unlike(new[0], old[0], allowed, nested):
             verdict.checks.append(Check((new or old)[0].label, "runs", Outcome.INCONCLUSIVE, reason))
         else:
-            verdict.checks.extend(compare_runs(new[0].label, new[0].runs, old[0].runs, floors or Floors()))
+            verdict.checks.extend(compare_runs(new[0].label, new[0].runs, old[0].runs, floors))
             verdict.notes.extend(note for note in _notes(new[0], old[0]) if note not in verdict.notes)
     return verdict
 
@@ -85,13 +85,13 @@ def _why_unpaired(new: list[Side], old: list[Side], candidates: Sequence[Side], 
     return ""
 
 
-def _why_unlike(new: Side, old: Side, allowed: Sequence[str]) -> str:
+def _why_unlike(new: Side, old: Side, allowed: Sequence[str], nested: bool) -> str:
     if keys := [key for key in differences(new.settings, old.settings) if not _is_allowed(key, allowed)]:
         how = describe_differences(new.settings, old.settings, keys)
         sections = ",".join(dict.fromkeys(".".join(key.split(".")[:2]) for key in keys))
         return f"its settings are unlike the baseline's ({how}); if that is meant, add --allow-difference {sections}"
     ours, theirs = ({run.id for run in side.runs} for side in (new, old))
-    if ours & theirs and ours != theirs:
+    if ours & theirs and (nested or ours != theirs):
         return "some runs are on both sides; give folders that do not hold each other"
     return ""
 

@@ -42,7 +42,7 @@ def limit_checks(
         if why := reading.summary["stopped"]:  # what it did measure can still fail
             yield Check(group.label, "runs", Outcome.INCONCLUSIVE, f"{reading.path.name} stopped early: {why}")
     if max_p99_s is not None:
-        yield from _check_p99(group, round(max_p99_s * 1000, 9))
+        yield from _check_p99(group, round(max_p99_s * 1000, 9), share_is_limited=max_stalled is not None)
     for metric, limit in (("stalled", max_stalled), ("failed", max_failed)):
         if limit is not None:
             count = group.tally.count(**{metric: True})
@@ -52,13 +52,18 @@ def limit_checks(
             yield _judge(check, count, lookups, limit, f"{count:,} of {lookups:,} lookups {metric}")
 
 
-def _check_p99(group: Group, limit_ms: float) -> Iterator[Check]:
-    stalled, lookups = group.tally.count(stalled=True), group.tally.count()
-    if not enough_lookups(lookups) or not near_p99_cliff(stalled, lookups):
-        yield _check_latency(group.label, "p99", group.latency_us(), limit_ms)
+def _check_p99(group: Group, limit_ms: float, *, share_is_limited: bool) -> Iterator[Check]:
+    stalled, lookups, latency_us = group.tally.count(stalled=True), group.tally.count(), group.latency_us()
+    whole = _check_latency(group.label, "p99", latency_us, limit_ms)
+    surely_broken = binomial_p(int((latency_us > limit_ms * 1000).sum()), lookups, 0.01) <= SIGNIFICANT
+    if surely_broken or not enough_lookups(lookups) or not near_p99_cliff(stalled, lookups):
+        yield whole
         return
-    reason = cliff_reason(stalled / lookups)
-    yield Check(group.label, "p99", Outcome.SKIPPED, reason, group.summary["latency_ms"]["p99"], limit_ms)
+    if whole.outcome == Outcome.REGRESSION and not share_is_limited:
+        reason = f"{whole.reason}, but this near 1% p99 jumps by chance; add --max-stalled, to be judged on the share"
+        yield replace(whole, outcome=Outcome.INCONCLUSIVE, reason=reason)
+    else:
+        yield replace(whole, outcome=Outcome.SKIPPED, reason=cliff_reason(stalled / lookups))
     unstalled_us = joined(reading.lookups.unstalled_us() for reading in group.readings)
     yield _check_latency(group.label, "p99_unstalled", unstalled_us, limit_ms, lookups)
 

@@ -16,6 +16,7 @@ from dnspath.units import format_share
 
 MIN_RUNS = 5
 _SUSPICIOUS = 0.1
+_MEND = "measure again with more repeats"
 
 Runs = Sequence[RunSample]
 
@@ -89,10 +90,15 @@ def _compare_latency(label: str, metric: str, candidate: Runs, baseline: Runs, f
     p_value = permutation_p([math.log(ms) for ms in new_ms], [math.log(ms) for ms in old_ms])
     check = Check(label, metric, Outcome.PASS, value=new, baseline=old, p_value=p_value)
     if new - old <= max(floors.p99_relative * old, floors.p99_ms):
-        return check
+        # The median cannot see a slowing that comes in a minority of the runs.
+        wild = [ms for ms in new_ms if ms - max(old_ms) > max(max(old_ms), floors.p99_ms)]
+        if len(wild) < max(2, len(new_ms) / 5):
+            return check
+        rise = f"{len(wild)} of {len(new_ms)} runs took over twice the baseline's worst, {check.write(max(old_ms))}"
+        return replace(check, outcome=Outcome.INCONCLUSIVE, reason=f"{rise}; {_MEND}")
     rise = f"rose by {new / old - 1:.0%}, from {check.write(old)} to {check.write(new)}"
     spread = f"the baseline's runs alone range from {check.write(min(old_ms))} to {check.write(max(old_ms))}"
-    return _weigh(check, rise, spread, suspicious=min(p_value, rank_p(new_ms, old_ms)) <= _SUSPICIOUS)
+    return _weigh(check, rise, spread, suspicious=new >= 2 * old or min(p_value, rank_p(new_ms, old_ms)) <= _SUSPICIOUS)
 
 
 def _compare_shares(label: str, metric: str, candidate: Runs, baseline: Runs, floors: Floors) -> Check:
@@ -112,6 +118,6 @@ def _weigh(check: Check, rise: str, why_noise: str, *, suspicious: bool) -> Chec
     if check.p_value <= SIGNIFICANT:
         return replace(check, outcome=Outcome.REGRESSION, reason=rise)
     if suspicious:
-        reason = f"{rise}, but the runs disagree too much to be sure; measure again with more repeats"
+        reason = f"{rise}, but the runs disagree too much to be sure; {_MEND}"
         return replace(check, outcome=Outcome.INCONCLUSIVE, reason=reason)
     return replace(check, reason=f"{rise}, which is within the noise: {why_noise}")

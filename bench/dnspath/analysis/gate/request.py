@@ -55,7 +55,10 @@ class GateRequest:
             p99_ms=Floors.p99_ms if self.min_rise_s is None else self.min_rise_s * 1000,
         )
         allowed = [*self.allowed, *(VARIANT_KEYS if self.baseline_variant else [])]
-        verdict = check_baseline(list(map(side_of, groups)), baselines or known, allowed=allowed, floors=floors)
+        ours, theirs = self.folder.resolve(), baseline.resolve()
+        nested = baseline.is_dir() and (ours in theirs.parents or theirs in ours.parents)
+        candidates = list(map(side_of, groups))
+        verdict = check_baseline(candidates, baselines or known, allowed=allowed, floors=floors, nested=nested)
         limits = (self.max_p99_s, self.max_stalled, self.max_failed)
         if any(limit is not None for limit in limits):
             verdict.checks.extend(check for group in groups for check in limit_checks(group, *limits))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from dnspath.analysis.tables import Table, figure
 from dnspath.analysis.terminal import format_table, wrap
+from dnspath.analysis.validity import MAX_NOT_STARTED
 from dnspath.analysis.wording import counted
 from dnspath.units import format_ms, format_share
 
@@ -15,8 +15,8 @@ MIN_LOOKUPS = 2000
 
 
 def enough_lookups(count: int, needed: int = MIN_LOOKUPS) -> bool:
-    """A Poisson schedule that is set for exactly the minimum falls a little short of it half the time."""
-    return count >= needed - 4 * math.sqrt(needed)
+    """A valid run that is set for exactly the minimum may have left a few of its lookups unstarted."""
+    return count >= needed * (1 - MAX_NOT_STARTED)
 
 
 class Outcome(StrEnum):
@@ -44,11 +44,7 @@ class Check:
         return self.metric.replace("_", " ") + (" limit" if self.limit is not None else "")
 
     def write(self, number: float | None) -> str:
-        return write_metric(self.metric, number)
-
-
-def write_metric(metric: str, number: float | None) -> str:
-    return figure(number, format_ms if metric.startswith("p99") else format_share)
+        return figure(number, format_ms if self.metric.startswith("p99") else format_share)
 
 
 @dataclass(frozen=True)
