@@ -184,6 +184,7 @@ def test_a_sweep_compares_variants_within_each_cell(tmp_path):
         *(write_run(tmp_path, v, lookups(2000, n), spec={"cell": {"ndots": d}}) for (v, d), n in stalls.items())
     )
     assert (found.headline, found.best) == ("cache does best in 1 of the sweep's 2 cells.", ["cache ndots=5"])
+    assert found.evidence[0] == "ndots=5: direct stalls; cache does not."
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from dnspath.analysis import plots
 from dnspath.analysis.frames import load
@@ -77,6 +78,12 @@ def test_the_losses_plot_holds_every_loss(tmp_path):
     facts = {"captures": {"pods": {"role": "client", "queries": 4000, "unanswered": 36}}}
     write_run(tmp_path, facts=facts, tables={"losses": [r for n in range(9) for r in losses(n, last_seen=f"p{n}")]})
     assert sum(bar.get_width() for bar in plots.losses(load(tmp_path)).axes[0].patches) == 36
+
+
+@pytest.mark.parametrize("plot", [plots.latency, plots.timeline, plots.classes, plots.sweep])
+def test_every_plot_marks_an_invalid_run(tmp_path, plot):
+    write_run(tmp_path, lag_us=90_000)
+    assert any("(invalid)" in text.get_text() for text in plot(load(tmp_path)).findobj(Text))
 
 
 @pytest.mark.parametrize("plot", [plots.losses, plots.classes, plots.sweep])

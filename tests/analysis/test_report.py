@@ -12,7 +12,7 @@ from tests.analysis.folders import HEALTHY, START_US, lookups, losses, samples, 
 from tests.support.tools import dnspath
 
 MARKUP = '<script>x</script> $\\bad{$ "q" | `b`'
-COUNTS = {"queries": 4120, "responses": 4060, "unanswered": 60, "retransmits": 120, "dropped_by_capture": 0}
+COUNTS = {"queries": 4120, "responses": 4060, "unanswered": 60, "late": 60, "retransmits": 120, "dropped_by_capture": 0}
 
 
 class Page(HTMLParser):

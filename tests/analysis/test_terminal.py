@@ -3,7 +3,7 @@ import re
 import pytest
 
 from dnspath.analysis.terminal import print_comparison
-from tests.analysis.folders import RESOLV_CONF, lookups, write_run
+from tests.analysis.folders import RESOLV_CONF, lookups, write_observation, write_run
 
 
 @pytest.fixture
@@ -51,6 +51,13 @@ def test_unlike_runs_of_one_label_are_not_pooled(tmp_path, printed, changes, dif
 def test_variants_under_unlike_loads_get_a_warning(tmp_path, printed):
     text = printed(write_run(tmp_path, "before"), write_run(tmp_path, "after", spec={"load": {"rate": 5}}))
     assert "after: not under the same load as before" in text
+
+
+def test_an_observation_gets_a_table_of_what_it_saw(tmp_path, printed):
+    counts = {"role": "client", "queries": 854, "unanswered": 27, "late": 2, "retransmits": 30}
+    assert re.search(
+        r"observe +854 +27 +2 +30 +- +-\n", printed(write_observation(tmp_path, {"captures": {"n": counts}}))
+    )
 
 
 def test_invalid_and_unmeasured_are_said(tmp_path, printed):

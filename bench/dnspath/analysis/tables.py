@@ -10,6 +10,7 @@ from dnspath.units import format_ms, format_share
 
 NOT_MEASURED = "-"
 INVALID_MARK = " (invalid)"
+_CONNTRACK = {"peak_entries": "conntrack peak", "drop": "conntrack drops"}
 
 
 class Table(NamedTuple):
@@ -37,6 +38,12 @@ def row_label(group: Group) -> str:
     return group.label + ("" if group.summary["valid"] else INVALID_MARK)
 
 
+def comparison_tables(groups: Sequence[Group]) -> list[Table]:
+    if any("load" in group.manifest["spec"] for group in groups):
+        return [lookups_table(groups), _packets_table(groups)]
+    return [_observations_table(groups)]
+
+
 def lookups_table(groups: Sequence[Group]) -> Table:
     rows = [
         [
@@ -50,11 +57,11 @@ def lookups_table(groups: Sequence[Group]) -> Table:
     return Table(["variant", "lookups", "p50", "p99", "p99.9", "stalled", "slow", "failed"], rows)
 
 
-def packets_table(groups: Sequence[Group]) -> Table:
+def _packets_table(groups: Sequence[Group]) -> Table:
     rows = []
     for group in groups:
         summary = group.summary
-        capture, conntrack = summary["capture"] or {}, summary["conntrack"] or {}
+        capture = summary["capture"] or {}
         retransmits = capture.get("retransmits") if summary["retransmits"] is None else summary["retransmits"]
         rows.append(
             [
@@ -62,9 +69,24 @@ def packets_table(groups: Sequence[Group]) -> Table:
                 figure(summary["rate"]["achieved"]),
                 figure(summary["queries_per_lookup"], "{:.1f}".format),
                 *map(figure, (capture.get("unanswered"), retransmits)),
-                *(figure(conntrack.get(name)) for name in ("peak_entries", "drop")),
+                *_conntrack_cells(group),
             ]
         )
-    return Table(
-        ["variant", "lookups/s", "queries/ lookup", "lost", "retransmits", "conntrack peak", "conntrack drops"], rows
-    )
+    return Table(["variant", "lookups/s", "queries/ lookup", "lost", "retransmits", *_CONNTRACK.values()], rows)
+
+
+def _observations_table(groups: Sequence[Group]) -> Table:
+    counts = ("queries", "unanswered", "late", "retransmits")
+    rows = [
+        [
+            row_label(group),
+            *(figure((group.summary["capture"] or {}).get(name)) for name in counts),
+            *_conntrack_cells(group),
+        ]
+        for group in groups
+    ]
+    return Table(["variant", "queries", "lost", "late", "retransmits", *_CONNTRACK.values()], rows)
+
+
+def _conntrack_cells(group: Group) -> list[str]:
+    return [figure((group.summary["conntrack"] or {}).get(name)) for name in _CONNTRACK]

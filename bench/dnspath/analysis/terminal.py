@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dnspath.analysis import caveats
 from dnspath.analysis.finding import find
 from dnspath.analysis.groups import group_runs
-from dnspath.analysis.tables import Table, lookups_table, packets_table
+from dnspath.analysis.tables import Table, comparison_tables
 from dnspath.analysis.wording import printable
 from dnspath.results.stored import StoredRun
 
@@ -21,7 +21,7 @@ _WIDEST_PROSE = 100
 
 def print_comparison(runs: Sequence[StoredRun]) -> None:
     groups = group_runs(runs)
-    blocks = [format_table(lookups_table(groups)), format_table(packets_table(groups))]
+    blocks = list(map(format_table, comparison_tables(groups)))
     blocks.append("\n".join(wrap(text, "Warning: ") for text in caveats.warnings(groups)))
     finding = find(groups)
     blocks.append("\n".join([wrap(finding.headline), *(wrap(text, "- ") for text in finding.evidence)]))

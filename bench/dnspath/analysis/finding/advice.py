@@ -48,7 +48,7 @@ ADVICE = {
     ),
     "node_drop": Advice(
         "Packets are dropped inside a node",
-        "No conntrack counter explains it. Check the node's firewall rules and network policies, and whether the "
+        "No counter that was read explains it. Check the node's firewall rules and network policies, and whether the "
         "Service or old conntrack entries still lead to a dead DNS pod (`conntrack -D -p udp --dport 53` clears them).",
     ),
     "upstream_limit": Advice(

@@ -56,7 +56,7 @@ def _rank_cells(cells: dict[str, list[Group]]) -> Ranking:
     else:
         headline = f"No variant stands out as sound and better in any of the sweep's {len(cells)} cells."
     evidence = [
-        ranking.headline if cell in ranking.headline else f"{cell}: {ranking.headline}"
+        f"{cell}: {ranking.headline.replace(f' {cell}', '')}" if cell else ranking.headline
         for cell, ranking in rankings.items()
     ]
     evidence = evidence if len(cells) <= _MOST_CELLS_TOLD else []

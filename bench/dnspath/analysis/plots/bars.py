@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from dnspath.analysis.frames import Results
 from dnspath.analysis.groups import Group, cell_text
 from dnspath.analysis.plots import style
+from dnspath.analysis.tables import INVALID_MARK
 from dnspath.errors import InputError
 from dnspath.units import format_ms, format_share
 
@@ -88,7 +89,9 @@ def _bars(
     logarithmic: bool = False,
 ) -> Figure:
     known = {row: found for row, cells in rows.items() if (found := {g: v for g, v in cells.items() if v is not None})}
-    figure = style.new_figure(0.7 + sum(max(0.17 * len(cells), 0.4) + 0.12 for cells in known.values()))
+    names = {row: style.fitted(row, 26) for row in known}
+    heights = {row: max(len(cells), names[row].count("\n") + 1, 2.4) for row, cells in known.items()}  # in bars
+    figure = style.new_figure(0.7 + sum(0.17 * height + 0.12 for height in heights.values()))
     figure.suptitle(title, x=0.015, ha="left", fontsize=11, fontweight="bold")
     axes = figure.subplots()
     axes.set_xticks([])
@@ -98,14 +101,14 @@ def _bars(
         return figure
     entries: dict[str, Artist] = {}
     position, middles = 0.0, []
-    for cells in known.values():
-        margin = max(0, (2.4 - len(cells)) / 2)
+    for row, cells in known.items():
+        margin = (heights[row] - len(cells)) / 2
         middles.append(position + margin + (len(cells) - 1) / 2)
         for offset, (group, value) in enumerate(cells.items()):
             hatch = "" if by_variant else _HATCHES[style.place_of(results, group)[1] % len(_HATCHES)]
             colour = style.colour_of(results, group)
             bars = axes.barh(position + margin + offset, value, 0.9, color=colour, hatch=hatch, edgecolor="white", lw=0)
-            axes.bar_label(bars, [write(value)], padding=3, fontsize=8.5)
+            axes.bar_label(bars, [write(value) + INVALID_MARK * (not group.summary["valid"])], padding=3, fontsize=8.5)
             entries.setdefault(group.variant if by_variant else group.label, bars[0])
         position += len(cells) + 2 * margin + 0.7
     values = [value for cells in known.values() for value in cells.values()]
@@ -115,7 +118,7 @@ def _bars(
         axes.minorticks_off()
     else:
         axes.set_xlim(0, max(values) * 1.22 or 1)
-    axes.set_yticks(middles, [style.fitted(row, 26) for row in known])
+    axes.set_yticks(middles, list(names.values()))
     axes.set_ylim(position - 0.9, -0.8)
     axes.grid(False)
     if len({group.variant for group in results.groups}) > 1 or not by_variant:

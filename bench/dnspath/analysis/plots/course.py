@@ -13,6 +13,7 @@ from dnspath.analysis.frames import Results
 from dnspath.analysis.groups import Group
 from dnspath.analysis.plots import style
 from dnspath.analysis.summary import read
+from dnspath.analysis.tables import INVALID_MARK
 from dnspath.analysis.timeline import Timeline, read_timeline
 from dnspath.results.stored import StoredRun
 
@@ -41,7 +42,8 @@ def timeline(results: Results) -> Figure:
     figure = style.new_figure(4.9)
     top, middle, bottom = panels = figure.subplots(3, sharex=True, height_ratios=[3, 2, 2])
     repeat = f", repeat {run.manifest.get('repeat', 1)}" if len(group.runs) > 1 else ""
-    figure.suptitle(style.fitted(group.label + repeat), x=0.015, ha="left", fontsize=11, fontweight="bold")
+    mark = INVALID_MARK * (not read(run).summary["valid"])
+    figure.suptitle(style.fitted(group.label + repeat + mark), x=0.015, ha="left", fontsize=11, fontweight="bold")
     course = read_timeline(run)
     if course is None:
         for axes in panels:

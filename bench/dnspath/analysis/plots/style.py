@@ -90,7 +90,7 @@ def colour_of(results: Results, group: Group) -> str:
 
 
 def fitted(text: str, width: int = 48) -> str:
-    return textwrap.fill(printable(text), width, max_lines=3, placeholder="…", break_on_hyphens=False)
+    return textwrap.fill(printable(text), width, max_lines=6, placeholder="…")
 
 
 def add_legend(figure: Figure, entries: Sequence[tuple[Artist, str]]) -> None:

@@ -61,9 +61,7 @@ def as_html(results: Results, sections: Sequence[Section]) -> str:
 
 class _Page:
     def __init__(self, results: Results) -> None:
-        self._colours = {
-            label: colour_of(results, group) for group in results.groups for label in (group.label, row_label(group))
-        }
+        self._colours = {row_label(group): colour_of(results, group) for group in results.groups}
 
     def blocks(self, blocks: Iterable[Block]) -> str:
         return "\n".join(map(self._block, blocks))

@@ -61,6 +61,11 @@ def _facts(group: Group) -> Iterator[tuple[str, str]]:
         yield "names", listed([name["name"] for name in manifest["spec"].get("names", [])], most=8) or "the defaults"
         shares = settings.get("pod.profile") or {}
         yield "profile", show(shares) if len(shares) > 1 else "".join(shares)
+    elif (window := manifest.get("window")) and (observed := manifest["spec"].get("observe")):
+        yield (
+            "observed",
+            f"interface {observed['interface']}, for {(window['end_us'] - window['start_us']) / 1e6:,.0f} s",
+        )
     if manifest.get("resolv_conf"):
         yield "resolv.conf", "; ".join(line for line in manifest["resolv_conf"].splitlines() if line.strip())
     servers: dict[str, set[str]] = {}

@@ -12,7 +12,7 @@ from dnspath.analysis.plots.course import worst_run
 from dnspath.analysis.report import provenance, servers, slowest
 from dnspath.analysis.report.blocks import Block, Bullets, Folded, Picture, Pictures, Section
 from dnspath.analysis.summary import CONNTRACK_COUNTERS, CONNTRACK_GAUGES
-from dnspath.analysis.tables import Table, figure
+from dnspath.analysis.tables import Table, figure, row_label
 from dnspath.analysis.wording import listed
 from dnspath.units import format_ms, format_share
 
@@ -67,15 +67,15 @@ def _hardest_hit(results: Results, most: int = _MOST_PLOTS) -> list[Group]:
 
 
 def _figures(results: Results) -> Iterator[Block]:
-    yield tables.lookups_table(results.groups)
-    yield tables.packets_table(results.groups)
-    limits = {group.settings.get("load.slow") for group in results.groups} - {None}
-    slow = format_ms(limits.pop() * 1000) if len(limits) == 1 else "its scenario's limit"  # type: ignore[operator]
-    yield (
-        f"A lookup is stalled if it waited out a resolver timeout, slow if it took over {slow}, and failed if its "
-        "outcome was not the expected one. Lost counts the queries that the client's capture saw go unanswered. "
-        "Repeats are pooled from their raw rows, with the warm-up left out. A dash means not measured."
-    )
+    yield from tables.comparison_tables(results.groups)
+    text = "Lost counts the queries that the client's capture saw go unanswered. A dash means not measured."
+    if limits := {group.settings["load.slow"] for group in results.groups if "load.slow" in group.settings}:
+        slow = format_ms(limits.pop() * 1000) if len(limits) == 1 else "its scenario's limit"
+        text = (
+            f"A lookup is stalled if it waited out a resolver timeout, slow if it took over {slow}, and failed if its "
+            f"outcome was not the expected one. Repeats are pooled from their raw rows, without the warm-up. {text}"
+        )
+    yield text
 
 
 def _sweep(results: Results) -> Iterator[Block]:
@@ -104,7 +104,7 @@ def _over_time(results: Results) -> Iterator[Block]:
 def _losses(results: Results) -> Iterator[Block]:
     groups = results.groups
     rows = [
-        [group.label, spot.what, spot.where, f"{count:,}"]
+        [row_label(group), spot.what, spot.where, f"{count:,}"]
         for group in groups
         for spot, count in group.losses.spots.most_common()
     ]
@@ -129,14 +129,14 @@ def _losses(results: Results) -> Iterator[Block]:
         yield "Conntrack on the client's node: the table's peak and limit, and how far each counter rose."
         yield Table(
             ["variant", "peak", *names[1:]],
-            [[group.label, *(figure(c[name]) for name in names)] for group, c in counted],
+            [[row_label(group), *(figure(c[name]) for name in names)] for group, c in counted],
         )
 
 
 def _classes(results: Results) -> Iterator[Block]:
     rows = [
         [
-            group.label,
+            row_label(group),
             name_class,
             figure(part.count()),
             figure(part.per_lookup("queries"), "{:.1f}".format),

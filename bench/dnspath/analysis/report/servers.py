@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from dnspath.analysis.groups import Group
 from dnspath.analysis.report.blocks import Block
-from dnspath.analysis.tables import Table, figure
+from dnspath.analysis.tables import Table, figure, row_label
 from dnspath.units import format_share
 
 
@@ -15,7 +15,7 @@ def blocks(groups: Sequence[Group]) -> Iterator[Block]:
     loads = [(group, group.summary["servers"]) for group in groups]
     rows = [
         [
-            group.label,
+            row_label(group),
             figure(group.tally.share(cached=True), format_share),
             figure(load["cache_hit_ratio"], format_share),
             *(figure(load[f"{role}_queries_per_lookup"], "{:.2f}".format) for role in ("cluster_dns", "upstream")),
@@ -32,7 +32,7 @@ def blocks(groups: Sequence[Group]) -> Iterator[Block]:
     if any(group.manifest.get("place") != "lab" for group in groups):
         yield "Outside the lab, the servers' counts may include some queries of their other clients."
     replicas = [
-        [group.label, name, figure(count), format_share(count / total)]
+        [row_label(group), name, figure(count), format_share(count / total)]
         for group, load in loads
         if (total := Counter(load["replica_queries"]).total())
         for name, count in load["replica_queries"].items()
