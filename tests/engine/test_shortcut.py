@@ -1,12 +1,15 @@
 """The fast path must be invisible: the same packets and the same records as the state machine alone."""
 
 import collections
+import os
 import random
+import time
 
 import numpy as np
 import pytest
 
 from dnspath.engine.applications import Applications
+from dnspath.engine.loop import MAX_EVENTS
 from tests.engine.pacing import pace
 from tests.support.runs import RECORDS, RESOLV_CONF, healthy
 from tests.support.server import Server, reply
@@ -36,7 +39,8 @@ def one_at_a_time(pacer, count, before_each=lambda left: None):
     def start_due(now_s):
         if left and not pacer.applications.in_flight:
             before_each(len(left))
-            pacer._start(left.pop(), np.array([now_s]))
+            pacer._choose(left.pop())
+            pacer._start([now_s], strained=False)
         return now_s + 0.002 if left else float("inf")
 
     pacer._start_due = start_due
@@ -125,3 +129,58 @@ def test_ipv6_nameserver():
         lookups = pace(["web"], RESOLV_CONF.replace("127.0.0.11", "::1"), rate=100).lookups
     assert [lookup.outcome for lookup in lookups] == ["answer"] * 50
     assert len(server.queries) == 100
+
+
+def test_the_slowest_lookups_keep_their_queries_and_every_lookup_is_recorded_once():
+    def behave(query):
+        time.sleep(0.05 * (len(server.queries) == 150 * 8))
+        return healthy(query)
+
+    with Server(behave) as server:
+        lookups = pace(["api.example.com"], prepare=lambda pacer: one_at_a_time(pacer, 200), duration=0.01).lookups
+    assert len(lookups) == 200
+    assert lookups[149].latency_us >= 50_000
+    slowest = sorted(lookups, key=lambda lookup: lookup.latency_us)[-20:]
+    assert {len(lookup.trace) for lookup in slowest} == {8}
+    assert sum(bool(lookup.trace) for lookup in lookups) < 200
+
+
+def test_a_backlog_of_replies_is_read_before_more_lookups_start():
+    """Or after a server's short pause, the generator's own queue would pass for a far longer one."""
+    backlog, waiting_at_next_start = 2 * MAX_EVENTS + 10, []
+
+    def prepare(pacer):
+        one_at_a_time(pacer, 1)
+        learn = pacer._start_due
+
+        def start_due(now_s):
+            if len(server.queries) < 2 or pacer._loop.lookups:
+                learn(now_s)
+            elif len(server.queries) == 2:
+                for started in range(1, backlog + 1):
+                    pacer._choose(np.zeros(1, int))
+                    pacer._start([now_s], strained=False)
+                    while len(server.queries) < 2 + 2 * started:
+                        time.sleep(0)
+                time.sleep(0.05)
+            else:
+                waiting_at_next_start.append(pacer.in_flight)
+                pacer.stop(5)
+                return float("inf")
+            return now_s
+
+        pacer._start_due = start_due
+
+    with Server(healthy) as server:
+        lookups = pace(["api.example.com."], RESOLV_CONF + "options timeout:30\n", prepare=prepare, duration=60).lookups
+    assert len(lookups) == backlog + 1
+    assert waiting_at_next_start[0] < MAX_EVENTS
+
+
+@pytest.mark.parametrize("reuse_sockets", [False, True])
+def test_no_descriptor_outlives_the_load(reuse_sockets):
+    with Server(healthy):
+        before = os.listdir("/proc/self/fd")
+        done = pace(["api.example.com"], rate=400, arrivals="bursts", burst=10, reuse_sockets=reuse_sockets)
+        assert len(done.lookups) > 100
+        assert len(os.listdir("/proc/self/fd")) <= len(before)

@@ -93,7 +93,7 @@ class Applications:
             application.joiners[key].append((request, now_s))
         elif now_s < self._exhausted[1]:
             self._skip(request, self._exhausted[0])
-        elif len(self._loop.lookups) >= MAX_IN_FLIGHT:
+        elif self._is_full():
             self._run_out_of("room_in_flight", request)
         elif entry.profile == "system":
             self._call_system(application, request, key)
@@ -149,7 +149,10 @@ class Applications:
 
     def is_strained(self) -> bool:
         """While true, the fast path must not be used: only `start` keeps the limits."""
-        return len(self._loop.lookups) >= MAX_IN_FLIGHT or monotonic() < self._exhausted[1]
+        return self._is_full() or monotonic() < self._exhausted[1]
+
+    def _is_full(self) -> bool:
+        return len(self._loop.lookups) + len(self.shortcut.flights) >= MAX_IN_FLIGHT
 
     def _finish(self, request: Request, lookup: Lookup, *, serial: bool = False) -> None:
         if lookup.exhausted:

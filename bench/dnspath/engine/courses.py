@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import _socket
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from dnspath.engine.lookup import Lookup
 from dnspath.engine.loop import SocketLoop
@@ -26,7 +25,8 @@ Replies = dict[Hashable, "Edge"]
 """What may come next: by a reply's meaning, and by each spelling of it that has been seen, without its id."""
 
 
-class Edge(NamedTuple):
+@dataclass(slots=True)
+class Edge:
     query: int  # which of the step's queries the reply answers
     replies: Replies | None  # if the other is still to come
     step: Step | None  # if the search goes on
@@ -40,7 +40,7 @@ class Step:
     entry: Entry
     server: str
     all_errors: bool
-    ready: list[list[_socket.socket]]  # for each pod, connected sockets that no lookup is using
+    ready: list[list[int]]  # for each pod, descriptors of connected sockets that no lookup is using
     first: bytes  # without its id
     second: bytes | None
     replies: Replies = field(default_factory=dict)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import _socket
 import heapq
 import itertools
+import posix
 import random
 import select
 from collections import defaultdict
@@ -13,7 +13,7 @@ from time import monotonic
 
 from dnspath.engine.channel import Channel
 from dnspath.engine.lookup import Lookup
-from dnspath.engine.sockets import Sockets
+from dnspath.engine.sockets import Sockets, adopt
 from dnspath.resolver.machine import Broken, Resolver, ThreadState
 
 SWEEP_S = 0.04  # shorter than half of any resolver's timeout
@@ -36,7 +36,7 @@ class SocketLoop:
         self._timer_numbers = itertools.count()
         self._readers: dict[int, tuple[Lookup, Channel]] = {}
         self.callbacks: dict[int, Callable[[], None]] = {}
-        self._idle: dict[tuple[int, str, bool], list[_socket.socket]] = defaultdict(list)
+        self._idle: dict[tuple[int, str, bool], list[int]] = defaultdict(list)  # descriptors
         ids = random.sample(range(65536), 65536)
         self.next_id = itertools.cycle([number.to_bytes(2) for number in ids]).__next__
 
@@ -87,25 +87,23 @@ class SocketLoop:
 
     def _discard_idle(self, descriptor: int) -> None:
         for idle in self._idle.values():
-            for sock in idle:
-                if sock.fileno() == descriptor:
-                    try:
-                        sock.recv(1)
-                    except BlockingIOError:
-                        return
-                    except OSError:
-                        pass
-                    self.ignored_replies += 1
-                    idle.remove(sock)
-                    sock.close()
+            if descriptor in idle:
+                try:
+                    posix.read(descriptor, 1)
+                except BlockingIOError:
                     return
+                except OSError:
+                    pass
+                self.ignored_replies += 1
+                idle.remove(descriptor)
+                posix.close(descriptor)
 
-    def ready_sockets(self, pod: int, channel: Channel) -> list[_socket.socket]:
+    def ready_sockets(self, pod: int, channel: Channel) -> list[int]:
         return self._idle[pod, channel.server, channel.all_errors]
 
     def open(self, lookup: Lookup, channel: Channel) -> None:
         if channel.connected and not channel.tcp and (idle := self.ready_sockets(lookup.pod, channel)):
-            channel.sock = idle.pop()
+            channel.sock = adopt(idle.pop())
         else:
             channel.open(self.sockets, lookup.pod)
         self.attach(lookup, channel)
@@ -119,7 +117,7 @@ class SocketLoop:
         if sock is not None:
             was_open = self._readers.pop(sock.fileno(), None)
             if self.reuse_sockets and was_open and channel.connected and not (channel.tcp or lookup.troubled):
-                self.ready_sockets(lookup.pod, channel).append(sock)
+                self.ready_sockets(lookup.pod, channel).append(sock.detach())
             else:
                 sock.close()
 
@@ -170,6 +168,6 @@ class SocketLoop:
         for lookup in list(self.lookups):
             lookup.end()
         for idle in self._idle.values():
-            for sock in idle:
-                sock.close()
+            while idle:
+                posix.close(idle.pop())
         self.sockets.close()

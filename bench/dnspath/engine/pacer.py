@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import monotonic
 
 import numpy as np
@@ -13,20 +13,24 @@ from numpy.typing import NDArray
 from dnspath.engine import arrivals, waves
 from dnspath.engine.applications import Application, Applications, Request
 from dnspath.engine.loop import MAX_EVENTS, SWEEP_S, SocketLoop
-from dnspath.engine.mix import entries
+from dnspath.engine.mix import Entry, entries
 from dnspath.engine.sockets import Alarm
 from dnspath.engine.tally import Tally
 from dnspath.engine.target import Target
 from dnspath.scenario.model import RunSpec
 
-_STARTS_PER_TURN = 8  # replies wait while lookups start, and that wait would pass for latency
-_STARTS_WHEN_BEHIND = 48
+_STARTING_S = 0.0002  # in each turn: replies wait while lookups start, and that wait would pass for latency
+_STARTING_WHEN_BEHIND_S = 0.001
+_MOST_STARTS = waves.LARGEST
 _BEHIND_S = 0.002
 _LATEST_START_S = 1.0  # later than this, a lookup is skipped, so that a pause here is not followed by a flood
 _END_GRACE_S = 0.1
 _LATE_SWEEP_S = 0.01
-_WINDOW = 64  # lookups kept in flight at `--rate max`, beside those that are stalling
+_HOLD_S = 0.5  # how long the fast path waits for a reply: half of glibc's shortest timeout
+_HANDED_OVER_PER_TURN = _MOST_STARTS + 1  # more than can start in one, so that none is left waiting past its timeout
+_WINDOW = 96  # lookups in flight at `--rate max`, beside those stalling; a default receive buffer holds their queries
 _NEVER = float("inf")
+_NO_PAST = itertools.repeat(())
 
 
 class Pacer:
@@ -42,6 +46,7 @@ class Pacer:
         self._spec, self._loop, self._tally = spec, loop, tally
         self._worker, self._workers = worker, workers
         self._entries = entries(spec.names, spec.pod)
+        self._entry_array = np.array(self._entries, object)
         self._alarm = Alarm()
         loop.on_readable(self._alarm.descriptor, lambda: None)
         self._numbers = itertools.count(worker, workers)
@@ -52,12 +57,12 @@ class Pacer:
         if loop.reuse_sockets and not loop.sockets.pods:
             self._waves = waves.Waves(loop, tally, self.applications, self._entries)
         self._start_s = self._sweep_s = 0.0
+        self._start_cost_s = _STARTING_S  # of one lookup, in the latest turn
         self._drain_s = spec.load.drain_s
         self._flat_out: Iterator[NDArray[np.int64]] | None = None
         self._chunks: Iterator[arrivals.Arrivals] = iter(())
         self._due_s: list[float] = []
-        self._chosen: NDArray[np.int64] = np.empty(0, np.int64)
-        self._position = 0
+        self._choose(np.empty(0, np.int64))
 
     def _new_application(self) -> Application:
         number = next(self._numbers)
@@ -108,28 +113,41 @@ class Pacer:
         if self._waves:
             self._waves.read()
         if polled_s >= self._sweep_s:
-            self._sweeps[polled_s - self._sweep_s > _LATE_SWEEP_S] += 1
-            shortcut.sweep(polled_s - SWEEP_S)
-            if self._waves:
-                self._waves.sweep(polled_s - SWEEP_S)
-            loop.sweep()
-            self._sweep_s = polled_s + SWEEP_S
+            self._sweep(polled_s)
         if loop.next_deadline_s() <= polled_s:
             loop.expire(polled_s)
         now_s = monotonic()
-        next_due_s = self._start_due(now_s) if self._flat_out is None else self._fill_window(self._flat_out, now_s)
+        if len(events) == MAX_EVENTS and now_s < self.end_s:
+            next_due_s = now_s  # replies come first: a late start is owned as lag, but a late read passes for latency
+        elif self._flat_out is None:
+            next_due_s = self._start_due(now_s)
+        else:
+            next_due_s = self._fill_window(self._flat_out, now_s)
         if now_s >= self.end_s and next_due_s == _NEVER:
             self.done = not self.in_flight or now_s >= self.end_s + self._drain_s
         if self._waves and self._waves.in_flight:
             next_due_s = min(next_due_s, polled_s + waves.READ_EVERY_S)
-        self._alarm.set(min(next_due_s, self._sweep_s, loop.next_deadline_s()))
+        self._alarm.set(min(next_due_s, self._sweep_s, loop.next_deadline_s()), now_s)
         return len(events)
+
+    def _sweep(self, now_s: float) -> None:
+        self._sweeps[now_s - self._sweep_s > _LATE_SWEEP_S] += 1
+        hold_s = _HOLD_S if self._flat_out is None else SWEEP_S  # a stalling lookup must soon leave the window
+        more_left = self.applications.shortcut.sweep(now_s - hold_s, _HANDED_OVER_PER_TURN)
+        if self._waves:
+            self._waves.sweep(now_s - SWEEP_S)
+        self._loop.sweep()
+        self._sweep_s = now_s if more_left else now_s + SWEEP_S
 
     def _next_chunk(self) -> None:
         chunk = next((chunk for chunk in self._chunks if len(chunk.due_us)), None)
-        self._position = 0
         self._due_s = (self._start_s + chunk.due_us / 1e6).tolist() if chunk else []
-        self._chosen = chunk.choice if chunk else self._chosen[:0]
+        self._choose(chunk.choice if chunk else self._choices[:0])
+
+    def _choose(self, choices: NDArray[np.int64]) -> None:
+        """The coming lookups, as numbers for waves and as entries for the rest."""
+        self._choices, self._position = choices, 0
+        self._chosen: list[Entry] = self._entry_array.take(choices).tolist()
 
     def _start_due(self, now_s: float) -> float:
         """Returns when the next lookup is due."""
@@ -143,14 +161,20 @@ class Pacer:
             last = bisect_right(due_s, too_late_s, first)
             for skipped_s in due_s[first:last]:
                 self._tally.skip("behind", skipped_s)
+            self._position = last
         else:
-            most = _STARTS_WHEN_BEHIND if now_s - due_s[first] > _BEHIND_S else _STARTS_PER_TURN
+            most = self._most_starts(behind=now_s - due_s[first] > _BEHIND_S)
             last = bisect_right(due_s, min(now_s, self.end_s), first, min(first + most, len(due_s)))
-            self._start(self._chosen[first:last], np.array(due_s[first:last]))
-        self._position = last
+            self._start(due_s[first:last], strained=self.applications.is_strained())
+            self._start_cost_s = (monotonic() - now_s + 1e-6) / (last - first)
         if last == len(due_s):
             self._next_chunk()
         return self._due_s[self._position] if self._due_s else _NEVER
+
+    def _most_starts(self, *, behind: bool) -> int:
+        if behind and self._waves and self._waves.usable:
+            return _MOST_STARTS
+        return min(_MOST_STARTS, 1 + int((_STARTING_WHEN_BEHIND_S if behind else _STARTING_S) / self._start_cost_s))
 
     def _fill_window(self, chunks: Iterator[NDArray[np.int64]], now_s: float) -> float:
         if now_s >= self.end_s:
@@ -166,10 +190,9 @@ class Pacer:
             count = 1  # so that what ran out is counted
         if not count:
             return self.end_s
-        if len(self._chosen) < count:
-            self._chosen = next(chunks)
-        chosen, self._chosen = self._chosen[:count], self._chosen[count:]
-        self._start(chosen, np.full(count, now_s))
+        if self._position + count > len(self._chosen):
+            self._choose(next(chunks))
+        self._start([now_s] * count, strained=strained)
         return now_s + SWEEP_S if strained else now_s
 
     def _busy(self) -> int:
@@ -181,23 +204,29 @@ class Pacer:
     def in_flight(self) -> int:
         return self.applications.in_flight + (self._waves.in_flight if self._waves else 0)
 
-    def _start(self, chosen: NDArray[np.int64], due_s: NDArray[np.float64]) -> None:
-        applications, strained = self.applications, self.applications.is_strained()
+    def _start(self, due_s: list[float], *, strained: bool) -> None:
+        """Starts the next of the chosen lookups, one for each time."""
+        first, self._position = self._position, self._position + len(due_s)
+        chosen = self._chosen[first : self._position]
         if self._waves and self._waves.usable and len(chosen) >= waves.SMALLEST and not strained:
-            fit = self._waves.qualifies(chosen)
-            if fit.all():
-                if self._waves.launch(chosen, due_s, self._next_users(len(chosen))):
-                    return
-            elif fit.sum() >= waves.SMALLEST and self._waves.launch(
-                chosen[fit], due_s[fit], self._next_users(fit.sum())
-            ):
-                chosen, due_s = chosen[~fit], due_s[~fit]
-        starts = zip(map(self._entries.__getitem__, chosen.tolist()), due_s.tolist(), self._turns, itertools.repeat(()))
+            left = self._start_wave(self._waves, self._choices[first : self._position], np.array(due_s))
+            chosen, due_s = [chosen[index] for index in left], [due_s[index] for index in left]
+        starts = zip(chosen, due_s, self._turns, _NO_PAST)  # noqa: B905
         if strained:
             for entry, time_s, application, _ in starts:
-                applications.start(application, Request(entry, time_s, application.number))
-        else:
-            applications.shortcut.launch(starts, len(chosen))
+                self.applications.start(application, Request(entry, time_s, application.number))
+        elif chosen:
+            self.applications.shortcut.launch(starts, len(chosen))
+
+    def _start_wave(self, sender: waves.Waves, choices: NDArray[np.int64], due_s: NDArray[np.float64]) -> Sequence[int]:
+        """Returns the positions of the lookups that it left."""
+        fit = sender.qualifies(choices)
+        if fit.all():
+            if sender.launch(choices, due_s, self._next_users(len(fit))):
+                return ()
+        elif fit.sum() >= waves.SMALLEST and sender.launch(choices[fit], due_s[fit], self._next_users(fit.sum())):
+            return np.flatnonzero(~fit).tolist()
+        return range(len(fit))
 
     def _next_users(self, count: int) -> NDArray[np.int64]:
         first = self._wave_turn % (len(self._users) - waves.LARGEST)

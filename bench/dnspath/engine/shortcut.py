@@ -1,7 +1,8 @@
 """The fast path: a healthy lookup follows the course that its state machine took before, without running it.
 
 It knows nothing of any resolver, and hands a lookup back to the machine as soon as anything is new or late.
-`launch` and `serve` are the generator's hot loop: they use plain tuples and call as little as they can.
+`launch` and `serve` are the generator's hot loop. They use plain tuples and bare descriptors, and keep system calls in
+loops of their own: the kernel evicts the interpreter from the CPU's caches, so Python that runs between calls is slow.
 """
 
 from __future__ import annotations
@@ -9,14 +10,15 @@ from __future__ import annotations
 import _socket
 import itertools
 from collections.abc import Callable, Iterable
-from os import read, write
+from operator import itemgetter
+from posix import close, read, write  # not from os, whose close gevent replaces with a slow, deferred one
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from dnspath.engine.courses import Courses, Edge, Step
 from dnspath.engine.loop import SocketLoop
 from dnspath.engine.replay import PastStep
-from dnspath.engine.sockets import clear_error_queue
+from dnspath.engine.sockets import adopt, clear_error_queue
 from dnspath.engine.tally import Tally, pack_row
 
 if TYPE_CHECKING:
@@ -27,21 +29,25 @@ Ids = tuple[bytes, bytes]
 Events = tuple[tuple[float, bytes | int | None], ...]  # each a time, and a reply or an errno; None is no event
 Past = tuple[tuple[Step, Ids, float, Events], ...]  # the steps so far: with their ids, when sent, and what came
 Start = tuple["Entry | Edge", float, "Application", Past]  # what has the step to take, and when the lookup was due
-Flight = tuple[Step, _socket.socket, Ids, float, float, "Application", Past, Events]
+Flight = tuple[Step, Ids, float, "Application", Past]
 HandOver = Callable[["Entry", float, "Application", list[PastStep], _socket.socket | None], object]
 
 
 class Shortcut:
     def __init__(self, loop: SocketLoop, tally: Tally, hand_over: HandOver) -> None:
-        self.flights: dict[int, Flight] = {}  # by descriptor
+        self.flights: dict[int, Flight] = {}  # oldest first; these three are by descriptor
+        self._sent_s: dict[int, float] = {}
+        self._halves: dict[int, tuple[float, bytes]] = {}  # a reply that came while its twin had not, and when
+        self._slowest: list[tuple[float, float, int, float, Application, Past]] = []  # ended, and not yet recorded
         self.courses = Courses(loop, tally)
         self._loop, self._tally, self._hand_over = loop, tally, hand_over
-        self._next_ids = itertools.cycle([(loop.next_id(), loop.next_id()) for _ in range(32768)]).__next__
+        self._ids = itertools.cycle([(loop.next_id(), loop.next_id()) for _ in range(32768)])
 
     def launch(self, starts: Iterable[Start], count: int) -> None:
-        """Sends each one's step. Sockets are made `count` at a time, which is faster than between the sends."""
-        flights, next_ids = self.flights, self._next_ids
-        for origin, due_s, application, past in starts:
+        """Sends each one's step. Sockets are made `count` at a time."""
+        flights = self.flights
+        outgoing = []
+        for (origin, due_s, application, past), ids in zip(starts, self._ids):  # noqa: B905 (a keyword is slow)
             step = origin.step
             if step is None:
                 self._hand_over(origin, due_s, application, [], None)  # type: ignore[arg-type]  # an Entry
@@ -52,81 +58,113 @@ class Shortcut:
                 if not ready:  # the machine will meet the same error, and knows what it means
                     self._give_up(step, due_s, application, past, None)
                     continue
-            sock = ready.pop()
-            descriptor, ids = sock.fileno(), next_ids()
-            sent_s = monotonic()
-            sent = 0
+            descriptor = ready.pop()
+            flights[descriptor] = (step, ids, due_s, application, past)
+            outgoing.append((descriptor, ids[0] + step.first, step.second and ids[1] + step.second))
+        sent_s = self._sent_s
+        for descriptor, first, second in outgoing:
+            sent_s[descriptor] = monotonic()
             try:
-                write(descriptor, ids[0] + step.first)
-                if step.second:
-                    sent = 1
-                    try:
-                        write(descriptor, ids[1] + step.second)
-                    except OSError:
-                        write(descriptor, ids[1] + step.second)  # as in Lookup.send
+                write(descriptor, first)
             except OSError as error:
-                clear_error_queue(sock)
-                past += ((step, ids, sent_s, ((monotonic(), error.errno),)),)
-                self._give_up(step, due_s, application, past, sock, last_sent=sent)
-            else:
-                flights[descriptor] = (step, sock, ids, sent_s, due_s, application, past, ())
+                self._release(descriptor, error, sent=0)
+                continue
+            try:
+                if second:
+                    try:
+                        write(descriptor, second)
+                    except OSError:
+                        write(descriptor, second)  # as in Lookup.send
+            except OSError as error:
+                self._release(descriptor, error, sent=1)
 
     def serve(self, events: Iterable[tuple[int, int]]) -> None:
-        take, rows, trace_above_s = self.flights.pop, self._tally.rows, self._tally.trace_above_s
-        reuse_sockets = self._loop.reuse_sockets
-        going_on: list[Start] = []
+        flights, halves = self.flights, self._halves
+        answered = []
         for descriptor, _ in events:
-            flight = take(descriptor, None)
-            if flight is None:
+            if descriptor not in flights:
                 self._loop.read(descriptor)
                 continue
-            step, sock, ids, sent_s, due_s, application, past, half = flight
-            first: Any = None
+            first = None
             try:
-                first = half[0][1] if half else read(descriptor, 65535)
-                second = read(descriptor, 65535) if step.second else None
+                first = halves[descriptor][1] if descriptor in halves else read(descriptor, 65535)
+                second = read(descriptor, 65535) if flights[descriptor][0].second else None
             except OSError as error:
-                self._pause(descriptor, flight, first, error)
-                continue
-            now_s = monotonic()
+                self._pause(descriptor, first, error)
+            else:
+                answered.append((descriptor, first, second, monotonic()))
+        if answered:
+            self._judge(answered)
+
+    def _judge(self, answered: list[tuple[int, bytes, Any, float]]) -> None:
+        flights, halves, sent_s = self.flights, self._halves, self._sent_s
+        rows, trace_above_s, reuse_sockets = self._tally.rows, self._tally.trace_above_s, self._loop.reuse_sockets
+        going_on: list[Start] = []
+        spent = []
+        for descriptor, first, second, now_s in answered:
+            step, ids, due_s, application, past = flights.pop(descriptor)
+            half = halves.pop(descriptor, None) if halves else None
             usual_first, usual_second, edge = step.usual
             if edge is None or first != ids[0] + usual_first or (step.second and second != ids[1] + usual_second):
                 edge = self.courses.follow(step, ids, first, second)
-            start_s = past[0][2] if past else sent_s
+            start_s = past[0][2] if past else sent_s[descriptor]
             if edge is not None and edge.step is None and now_s - start_s <= trace_above_s:
                 rows += pack_row(due_s, start_s, now_s, application.number, edge.kind)
             else:
-                past += ((step, ids, sent_s, (half[0] if half else (now_s, first), (now_s, second))),)
-                if edge is None or edge.step is None:  # unknown, or one of the slowest, whose queries are kept
-                    self._give_up(step, due_s, application, past, sock)
+                past += ((step, ids, sent_s[descriptor], (half or (now_s, first), (now_s, second))),)
+                if edge is None:
+                    self._give_up(step, due_s, application, past, adopt(descriptor))
                     continue
-                going_on.append((edge, due_s, application, past))
+                if edge.step is None:
+                    self._slowest.append((now_s - start_s, now_s, edge.kind, due_s, application, past))
+                else:
+                    going_on.append((edge, due_s, application, past))
             if reuse_sockets:
-                step.ready[application.pod].append(sock)
+                step.ready[application.pod].append(descriptor)
             else:
-                sock.close()
+                spent.append(descriptor)
         if going_on:
             self.launch(going_on, len(going_on))
+        for descriptor in spent:
+            close(descriptor)
 
-    def _pause(self, descriptor: int, flight: Flight, first: bytes | None, error: OSError) -> None:
+    def _pause(self, descriptor: int, first: bytes | None, error: OSError) -> None:
         """Reading stopped short: usually only because the second reply has not come yet."""
-        step, sock, ids, sent_s, due_s, application, past, events = flight
-        if first is not None and not events:
-            events = ((monotonic(), first),)
+        step, ids, *_ = self.flights[descriptor]
+        if first is not None:
+            self._halves.setdefault(descriptor, (monotonic(), first))
         if not isinstance(error, BlockingIOError):
+            self._release(descriptor, error)
+        elif first is not None and not self.courses.follow(step, ids, first, None):
+            self._release(descriptor)
+
+    def sweep(self, sent_before_s: float, most: int | None = None) -> bool:
+        """The machine keeps the timers, so it takes over lookups that have waited a while. True if more may be left."""
+        oldest = itertools.islice(self.flights, most)
+        overdue = list(itertools.takewhile(lambda descriptor: self._sent_s[descriptor] < sent_before_s, oldest))
+        for descriptor in overdue:
+            self._release(descriptor)
+        self._record_slowest()
+        return len(overdue) == most
+
+    def _record_slowest(self) -> None:
+        """The machine lists their queries. That is put off, since slow replies come in crowds and would wait for it."""
+        slowest, self._slowest = sorted(self._slowest, key=itemgetter(0), reverse=True), []
+        for latency_s, end_s, kind, due_s, application, past in slowest:
+            if latency_s > self._tally.trace_above_s:
+                self._give_up(past[-1][0], due_s, application, past, None)
+            else:
+                self._tally.rows += pack_row(due_s, past[0][2], end_s, application.number, kind)
+
+    def _release(self, descriptor: int, error: OSError | None = None, sent: int | None = None) -> None:
+        """Gives up a step under way. `sent` is how many of its queries left, if not all."""
+        step, ids, due_s, application, past = self.flights.pop(descriptor)
+        sock = adopt(descriptor)
+        events: Events = (self._halves.pop(descriptor),) if descriptor in self._halves else ()
+        if error is not None:
             clear_error_queue(sock)
             events += ((monotonic(), error.errno),)
-        elif first is None or self.courses.follow(step, ids, first, None):
-            self.flights[descriptor] = (step, sock, ids, sent_s, due_s, application, past, events)
-            return
-        self._give_up(step, due_s, application, (*past, (step, ids, sent_s, events)), sock)
-
-    def sweep(self, sent_before_s: float) -> None:
-        """The machine keeps the timers, so it takes over every lookup that has waited a while."""
-        for descriptor, (step, sock, ids, sent_s, due_s, application, past, events) in list(self.flights.items()):
-            if sent_s < sent_before_s:
-                del self.flights[descriptor]
-                self._give_up(step, due_s, application, (*past, (step, ids, sent_s, events)), sock)
+        self._give_up(step, due_s, application, (*past, (step, ids, self._sent_s[descriptor], events)), sock, sent)
 
     def _give_up(
         self,

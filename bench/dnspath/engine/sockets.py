@@ -13,7 +13,6 @@ import resource
 import select
 import socket
 import sys
-from collections import deque
 from collections.abc import Sequence
 from itertools import repeat, starmap
 from typing import Any
@@ -26,7 +25,6 @@ _SO_MEMINFO = 55
 _DATAGRAM = int(socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
 _READABLE = select.EPOLLIN
 _TIMER_ABSOLUTE = 1
-_exhaust = deque[object](maxlen=0).extend  # runs a `map` with no bytecode for each item
 _EXPECTED_DESCRIPTORS = 32_000
 _SPARE_DESCRIPTORS = 32  # so that results can still be written when lookups have taken the rest
 
@@ -108,8 +106,8 @@ class Sockets:
             raise
         return sock
 
-    def connect_many(self, pod: int, server: str, all_errors: bool, count: int) -> list[_socket.socket]:
-        """Connected UDP sockets, for the fast path. None at all if any cannot be made."""
+    def connect_many(self, pod: int, server: str, all_errors: bool, count: int) -> list[int]:
+        """Descriptors of connected UDP sockets, for the fast path. None at all if any cannot be made."""
         if pod != self.current_pod:
             self.enter(pod)
         family, address, register = family_of(server), socket_address(server), self.epoll.register
@@ -117,11 +115,14 @@ class Sockets:
         try:
             made += starmap(_socket.socket, repeat((family, _DATAGRAM), count))
             for level, option, value in self.options(family, all_errors=all_errors):
-                _exhaust(map(_socket.socket.setsockopt, made, repeat(level), repeat(option), repeat(value)))
-            _exhaust(map(_socket.socket.connect, made, repeat(address)))
-            _exhaust(map(register, map(_socket.socket.fileno, made), repeat(_READABLE)))
+                for sock in made:
+                    sock.setsockopt(level, option, value)
+            for sock in made:
+                sock.connect(address)
+            for sock in made:
+                register(sock.fileno(), _READABLE)
             if made[-1].fileno() <= self.highest_descriptor:
-                return made
+                return [sock.detach() for sock in made]
         except OSError:
             pass
         for sock in made:
@@ -134,6 +135,11 @@ class Sockets:
             for descriptor in (self._home, *self.pods):
                 os.close(descriptor)
         self.epoll.close()
+
+
+def adopt(descriptor: int) -> _socket.socket:
+    """The socket that owns, from now on, one of `connect_many`'s descriptors."""
+    return _socket.socket(-1, _DATAGRAM, 0, descriptor)
 
 
 def family_of(server: str) -> int:
@@ -175,8 +181,9 @@ class Alarm:
         self._setting = (ctypes.c_long * 4)()
         self._time_s = 0.0
 
-    def set(self, time_s: float) -> None:
-        if time_s != self._time_s:
+    def set(self, time_s: float, now_s: float = 0.0) -> None:
+        stays_ringing = time_s <= now_s and 0 < self._time_s <= now_s
+        if time_s != self._time_s and not stays_ringing:
             self._time_s = time_s
             self._setting[2], self._setting[3] = divmod(int(time_s * 1e9) + 1, 1_000_000_000)
             linux.libc.timerfd_settime(self.descriptor, _TIMER_ABSOLUTE, self._setting, None)

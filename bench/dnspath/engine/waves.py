@@ -22,7 +22,7 @@ from dnspath.engine.loop import SocketLoop
 from dnspath.engine.mix import Entry
 from dnspath.engine.replay import PastStep
 from dnspath.engine.sharing import SharedSocket
-from dnspath.engine.sockets import clear_error_queue
+from dnspath.engine.sockets import adopt, clear_error_queue
 from dnspath.engine.tally import FIELDS, Tally
 
 SMALLEST, LARGEST = 16, MOST // 2  # in lookups
@@ -105,7 +105,7 @@ class Waves:
         step = self._step
         assert step is not None
         if not self._ready:
-            self._ready = self._loop.sockets.connect_many(0, step.server, step.all_errors, 1)
+            self._ready += map(adopt, self._loop.sockets.connect_many(0, step.server, step.all_errors, 1))
             if not self._ready:
                 return False
             self._loop.sockets.epoll.unregister(self._ready[0].fileno())
