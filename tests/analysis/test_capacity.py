@@ -8,12 +8,15 @@ LIMITS = Limits(max_p99_s=0.02, max_stalled=0.001, max_failed=0.001, max_lost=0.
 NO_SOCKETS = {"problems": ["5% of the lookups did not start"], "not_started": {"ports": 500}}
 
 
-def step(p99_ms=1, lag_ms=0.1, cpu_s=1, servers=None, **figures):
+def step(p99_ms=1, lag_ms=0.1, cpu_s=1, waited_s=0.1, servers=None, **figures):
     summary = {"lookups": 10_000, "stalled": 0, "failed": 0, "problems": [], "not_started": {}, "stopped": None}
     summary |= {"capture": None, "conntrack": None, "latency_ms": {"p99": p99_ms}, "lag_ms": {"p99": lag_ms}, **figures}
     window = {"start_us": 0, "end_us": 5_000_000}
     return judge(
-        2000, summary, {"window": window, "workers": {"0": {"cpu_s": cpu_s}}, "servers": servers or {}}, LIMITS
+        2000,
+        summary,
+        {"window": window, "workers": {"0": {"cpu_s": cpu_s, "waited_for_cpu_s": waited_s}}, "servers": servers or {}},
+        LIMITS,
     )
 
 
@@ -27,6 +30,9 @@ def step(p99_ms=1, lag_ms=0.1, cpu_s=1, servers=None, **figures):
         ({"p99_ms": 30}, "path"),
         ({"p99_ms": 30, "cpu_s": 4.8}, "generator"),
         ({"p99_ms": 30, "lag_ms": 25}, "generator"),
+        ({"p99_ms": 30, "lag_ms": 6}, "path"),
+        ({"p99_ms": 30, "lag_ms": 6, "waited_s": 1.5}, "generator"),
+        ({"p99_ms": 300, "lag_ms": 6, "waited_s": 1.5}, "path"),
         (NO_SOCKETS, "generator"),
         ({**NO_SOCKETS, "stalled": 5000}, "path"),
         ({**NO_SOCKETS, "stalled": 5000, "problems": ["its own receive buffer was full"]}, "generator"),

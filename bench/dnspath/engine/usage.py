@@ -30,6 +30,18 @@ def _throttled_s() -> float | None:
     return None
 
 
+def _waited_for_cpu_s() -> float | None:
+    """The time for which this thread has been ready to run, while others had the cores."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, IndexError):
+        return None
+
+
+def _rise_s(now_s: float | None, before_s: float | None) -> float | None:
+    return None if now_s is None or before_s is None else round(now_s - before_s, 3)
+
+
 def network_identity() -> str:
     """Equal for two processes that share a network namespace."""
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
@@ -37,13 +49,13 @@ def network_identity() -> str:
 
 class Usage:
     def __init__(self) -> None:
-        self._cpu_s, self._throttled_s = time.process_time(), _throttled_s()
+        self._cpu_s, self._throttled_s, self._waited_s = time.process_time(), _throttled_s(), _waited_for_cpu_s()
 
     def since_start(self) -> dict[str, float | None]:
-        throttled_s = _throttled_s()
         peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         return {
-            "cpu_s": round(time.process_time() - self._cpu_s, 3),
-            "throttled_s": None if throttled_s is None else round(throttled_s - (self._throttled_s or 0), 3),
+            "cpu_s": _rise_s(time.process_time(), self._cpu_s),
+            "throttled_s": _rise_s(_throttled_s(), self._throttled_s),
+            "waited_for_cpu_s": _rise_s(_waited_for_cpu_s(), self._waited_s),
             "peak_rss_mb": round(int(peak[1]) / 1024, 1) if peak else None,
         }
