@@ -13,7 +13,6 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     if os.geteuid():  # in a user namespace pytest would take this user for root, and go for root's folder
-        # A short name, since servers put Unix sockets below it.
         os.makedirs(folder := f"{tempfile.gettempdir()}/u{os.geteuid()}", 0o700, exist_ok=True)
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", folder)
     isolate()  # again in each xdist worker, so that they can all listen on port 53

@@ -43,6 +43,16 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
     _check(libc.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0))
 
 
+def enter_private_mounts(*, also: int = 0) -> None:
+    """Moves to a mount namespace whose mounts no other sees. Without privilege, the caller must have one thread."""
+    try:
+        unshare(CLONE_NEWNS | also)
+    except PermissionError:
+        become_root_of_new_user_namespace()
+        unshare(CLONE_NEWNS | also)
+    mount("none", "/", flags=MS_REC | MS_PRIVATE)
+
+
 def become_root_of_new_user_namespace() -> None:
     """The caller must have one thread."""
     user, group = os.geteuid(), os.getegid()

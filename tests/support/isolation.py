@@ -14,12 +14,7 @@ _UP_LOOPBACK_RUNNING = 0x49
 
 
 def isolate(resolv_conf="nameserver 127.0.0.1\n"):
-    try:
-        linux.unshare(linux.CLONE_NEWNET | linux.CLONE_NEWNS)
-    except PermissionError:
-        linux.become_root_of_new_user_namespace()
-        linux.unshare(linux.CLONE_NEWNET | linux.CLONE_NEWNS)
-    linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+    linux.enter_private_mounts(also=linux.CLONE_NEWNET)
     # The file must outlive this process: a deleted one cannot be mounted over by the labs and tests below it.
     folder = os.path.join(tempfile.gettempdir(), f"dnspath-isolation-{os.stat('/proc/self/ns/user').st_ino}")
     os.makedirs(folder, exist_ok=True)

@@ -59,12 +59,7 @@ def adopt_resolv_conf(text: str) -> None:
     if HOST_RESOLV_CONF.exists() and HOST_RESOLV_CONF.read_bytes() == text.encode():
         return
     try:
-        try:
-            linux.unshare(linux.CLONE_NEWNS)
-        except PermissionError:
-            linux.become_root_of_new_user_namespace()
-            linux.unshare(linux.CLONE_NEWNS)
-        linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+        linux.enter_private_mounts()
         with tempfile.NamedTemporaryFile() as file:
             file.write(text.encode())
             file.flush()
