@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { WINDOW = 64 };
+enum { WINDOW = 96 };
 
 static double now_s(void) {
     struct timespec now;

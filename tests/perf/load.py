@@ -13,10 +13,13 @@ ROUNDS = 5
 SECONDS = 3
 
 
+def in_turn(*measurements):
+    """A row for each round. Taken in turn, so that a drift of the machine falls on all alike."""
+    return [[measure() for measure in measurements] for _ in range(ROUNDS)]
+
+
 def medians(*measurements):
-    """Taken in turn, so that a drift of the machine falls on all alike."""
-    rounds = [[measure() for measure in measurements] for _ in range(ROUNDS)]
-    return [median(column) for column in zip(*rounds, strict=True)]
+    return [median(column) for column in zip(*in_turn(*measurements), strict=True)]
 
 
 def flat_out(rig, *arguments):
@@ -27,23 +30,32 @@ def flat_out(rig, *arguments):
 
 
 @functools.cache
-def new_socket_rates(rig):
+def new_socket_rounds(rig):
+    """Ours, glibc's and the C loop's. That last runs just before and just after ours, since the machine drifts."""
     glibc, bare = rig.compile("glibc_threads"), rig.compile("bare_loop")
-    return medians(
-        lambda: flat_out(rig),
-        lambda: float(rig.peer(glibc, NAME, SECONDS)),
-        lambda: float(rig.peer(bare, rig.nameserver, SECONDS)),
-    )
+
+    def half_of_bare():
+        return float(rig.peer(bare, rig.nameserver, SECONDS / 2)) / 2
+
+    rounds = in_turn(half_of_bare, lambda: flat_out(rig), half_of_bare, lambda: float(rig.peer(glibc, NAME, SECONDS)))
+    return [(ours, threads, before + after) for before, ours, after, threads in rounds]
 
 
-def ratio_row(what, ours, theirs, least):
-    return what, f"{ours / theirs:.2f}x ({ours:,.0f} against {theirs:,.0f})", f">= {least}x", ours >= least * theirs
+def highest_rate(rig):
+    return median(ours for ours, *_ in new_socket_rounds(rig))
+
+
+def ratio_row(what, pairs, least):
+    ratios = sorted(ours / theirs for ours, theirs in pairs)
+    ours, theirs = map(median, zip(*pairs, strict=True))
+    figure = f"{median(ratios):.2f}x, from {ratios[0]:.2f} to {ratios[-1]:.2f} ({ours:,.0f} against {theirs:,.0f})"
+    return what, figure, f">= {least}x", median(ratios) >= least
 
 
 def sockets(rig):
-    ours, glibc, bare = new_socket_rates(rig)
-    yield ratio_row("new sockets: lookups/s against glibc threads", ours, glibc, 1.2)
-    yield ratio_row("new sockets: lookups/s against a bare C loop", ours, bare, 0.75)
+    rounds = new_socket_rounds(rig)
+    yield ratio_row("new sockets: lookups/s against glibc threads", [(ours, glibc) for ours, glibc, _ in rounds], 1.2)
+    yield ratio_row("new sockets: lookups/s against a bare C loop", [(ours, bare) for ours, _, bare in rounds], 0.75)
 
 
 def reuse(rig):
@@ -54,13 +66,13 @@ def reuse(rig):
         return float(re.search(r"Queries per second:\s+([\d.]+)", printed)[1])
 
     # dnsperf's default, and as many as dnspath keeps in flight; the better of the two counts.
-    ours, *theirs = medians(lambda: 2 * flat_out(rig, "--reuse-sockets"), lambda: dnsperf(100), lambda: dnsperf(256))
-    yield ratio_row("reused sockets: queries/s against dnsperf", ours, max(theirs), 1.1)
+    rounds = in_turn(lambda: 2 * flat_out(rig, "--reuse-sockets"), lambda: dnsperf(100), lambda: dnsperf(256))
+    yield ratio_row("reused sockets: queries/s against dnsperf", [(ours, max(rest)) for ours, *rest in rounds], 1.1)
 
 
 def offered(rig):
     for share in (0.1, 0.7):
-        rate = round(share * new_socket_rates(rig)[0])
+        rate = round(share * highest_rate(rig))
         runs = [rig.run("--rate", rate, "--duration", SECONDS, "--no-capture")[0] for _ in range(ROUNDS)]
         error = median(abs(run["rate"]["achieved"] / rate - 1) for run in runs)
         figure = f"off by {error:.3%}; lag p99 {median(run['lag_ms']['p99'] for run in runs):.2f} ms"
@@ -101,7 +113,7 @@ def latency(rig):
 
 
 def capture(rig):
-    rate = round(0.7 * new_socket_rates(rig)[0])
+    rate = round(0.7 * highest_rate(rig))
     runs = [rig.run("--rate", rate, "--duration", SECONDS)[0] for _ in range(ROUNDS)]
     drops = [run["capture"]["dropped_by_capture"] for run in runs]
     achieved = median(run["rate"]["achieved"] for run in runs)
