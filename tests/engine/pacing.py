@@ -18,7 +18,7 @@ def pace(names, resolv_conf=RESOLV_CONF, pod=None, users=1, prepare=lambda pacer
     loop, tally = SocketLoop(reuse_sockets=spec.load.reuse_sockets), Tally(0, spec.load.warmup_s)
     pacer = Pacer(spec, find_target(spec, resolv_conf, ()), loop, tally, 0, 1)
     for _ in range(users):
-        pacer.join(shares_schedule=True)
+        pacer.starter.join(shares_schedule=True)
     prepare(pacer)
     start_s = time.monotonic()
     tally.begin(start_s, 0)

@@ -39,8 +39,8 @@ def one_at_a_time(pacer, count, before_each=lambda left: None):
     def start_due(now_s):
         if left and not pacer.applications.in_flight:
             before_each(len(left))
-            pacer._choose(left.pop())
-            pacer._start([now_s], strained=False)
+            pacer.starter.queue(left.pop())
+            pacer.starter.start([now_s], strained=False)
         return now_s + 0.002 if left else float("inf")
 
     pacer._start_due = start_due
@@ -158,13 +158,13 @@ def test_a_backlog_of_replies_is_read_before_more_lookups_start():
                 learn(now_s)
             elif len(server.queries) == 2:
                 for started in range(1, backlog + 1):
-                    pacer._choose(np.zeros(1, int))
-                    pacer._start([now_s], strained=False)
+                    pacer.starter.queue(np.zeros(1, int))
+                    pacer.starter.start([now_s], strained=False)
                     while len(server.queries) < 2 + 2 * started:
                         time.sleep(0)
                 time.sleep(0.05)
             else:
-                waiting_at_next_start.append(pacer.in_flight)
+                waiting_at_next_start.append(pacer.starter.in_flight)
                 pacer.stop(5)
                 return float("inf")
             return now_s

@@ -42,7 +42,7 @@ def whole_bursts(pacer):
 
 
 def due(pacer):
-    return pacer._due_s[pacer._position] if pacer._due_s else 0
+    return pacer._due_s[pacer.starter.position] if pacer._due_s else 0
 
 
 def test_healthy_waves_are_recorded_like_any_lookups(waves):

@@ -1,20 +1,20 @@
-"""One worker's load: starts lookups when they are due, and turns the socket loop. It never blocks."""
+"""One worker's load: says when lookups start, and turns the socket loop. It never blocks."""
 
 from __future__ import annotations
 
-import itertools
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from time import monotonic
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dnspath.engine import arrivals, waves
-from dnspath.engine.applications import Application, Applications, Request
+from dnspath.engine.applications import Applications
 from dnspath.engine.loop import MAX_EVENTS, SWEEP_S, SocketLoop
-from dnspath.engine.mix import Entry, entries
+from dnspath.engine.mix import entries
 from dnspath.engine.sockets import Alarm
+from dnspath.engine.starter import Starter
 from dnspath.engine.tally import Tally
 from dnspath.engine.target import Target
 from dnspath.scenario.model import RunSpec
@@ -30,7 +30,6 @@ _HOLD_S = 0.5  # how long the fast path waits for a reply: half of glibc's short
 _HANDED_OVER_PER_TURN = _MOST_STARTS + 1  # more than can start in one, so that none is left waiting past its timeout
 _WINDOW = 96  # lookups in flight at `--rate max`, beside those stalling; a default receive buffer holds their queries
 _NEVER = float("inf")
-_NO_PAST = itertools.repeat(())
 
 
 class Pacer:
@@ -40,51 +39,25 @@ class Pacer:
         self, spec: RunSpec, target: Target, loop: SocketLoop, tally: Tally, worker: int, workers: int
     ) -> None:
         self.applications = Applications(loop, tally, target, spec.pod, spec.seed)
+        mix = entries(spec.names, spec.pod)
+        self.starter = Starter(self.applications, mix, loop, tally, worker, workers)
+        self._weights, self._waves = [entry.weight for entry in mix], self.starter.waves
         self.end_s = _NEVER
         self.done = self.stopped_early = self.cut_off = False
         self._sweeps = [0, 0]  # on time, and late
         self._spec, self._loop, self._tally = spec, loop, tally
         self._worker, self._workers = worker, workers
-        self._entries = entries(spec.names, spec.pod)
-        self._entry_array = np.array(self._entries, object)
         self._alarm = Alarm()
         loop.on_readable(self._alarm.descriptor, lambda: None)
-        self._numbers = itertools.count(worker, workers)
-        self._first = self._new_application()  # has the schedule until, and unless, a Locust user takes it
-        self._unclaimed = [self._first]
-        self._share_among([])
-        self._waves, self._wave_turn = None, 0
-        if loop.reuse_sockets and not loop.sockets.pods:
-            self._waves = waves.Waves(loop, tally, self.applications, self._entries)
         self._start_s = self._sweep_s = 0.0
         self._start_cost_s = _STARTING_S  # of one lookup, in the latest turn
         self._drain_s = spec.load.drain_s
         self._flat_out: Iterator[NDArray[np.int64]] | None = None
         self._chunks: Iterator[arrivals.Arrivals] = iter(())
         self._due_s: list[float] = []
-        self._choose(np.empty(0, np.int64))
-
-    def _new_application(self) -> Application:
-        number = next(self._numbers)
-        return Application(number, number % (len(self._loop.sockets.pods) or 1))
-
-    def join(self, *, shares_schedule: bool) -> Application:
-        application = self._unclaimed.pop() if self._unclaimed else self._new_application()
-        if shares_schedule:
-            self._share_among([*self._sharing, application])
-        return application
-
-    def leave(self, application: Application) -> None:
-        self._share_among([other for other in self._sharing if other is not application])
-
-    def _share_among(self, applications: list[Application]) -> None:
-        self._sharing = applications
-        self._turns = itertools.cycle(applications or [self._first])
-        numbers = [application.number for application in applications or [self._first]]
-        self._users = np.resize(numbers, len(numbers) + waves.LARGEST)  # so that a wave's turns are one slice
 
     def begin(self, start_s: float) -> None:
-        load, weights = self._spec.load, [entry.weight for entry in self._entries]
+        load, weights = self._spec.load, self._weights
         self._start_s = self._sweep_s = start_s
         self.end_s = start_s + load.warmup_s + load.duration_s
         if weights and load.rate == "max":
@@ -124,7 +97,7 @@ class Pacer:
         else:
             next_due_s = self._fill_window(self._flat_out, now_s)
         if now_s >= self.end_s and next_due_s == _NEVER:
-            self.done = not self.in_flight or now_s >= self.end_s + self._drain_s
+            self.done = not self.starter.in_flight or now_s >= self.end_s + self._drain_s
         if self._waves and self._waves.in_flight:
             next_due_s = min(next_due_s, polled_s + waves.READ_EVERY_S)
         self._alarm.set(min(next_due_s, self._sweep_s, loop.next_deadline_s()), now_s)
@@ -142,16 +115,12 @@ class Pacer:
     def _next_chunk(self) -> None:
         chunk = next((chunk for chunk in self._chunks if len(chunk.due_us)), None)
         self._due_s = (self._start_s + chunk.due_us / 1e6).tolist() if chunk else []
-        self._choose(chunk.choice if chunk else self._choices[:0])
-
-    def _choose(self, choices: NDArray[np.int64]) -> None:
-        """The coming lookups, as numbers for waves and as entries for the rest."""
-        self._choices, self._position = choices, 0
-        self._chosen: list[Entry] = self._entry_array.take(choices).tolist()
+        if chunk:
+            self.starter.queue(chunk.choice)
 
     def _start_due(self, now_s: float) -> float:
         """Returns when the next lookup is due."""
-        due_s, first = self._due_s, self._position
+        due_s, first = self._due_s, self.starter.position
         if not due_s or due_s[first] >= self.end_s:
             return _NEVER
         if due_s[first] > now_s:
@@ -161,18 +130,18 @@ class Pacer:
             last = bisect_right(due_s, too_late_s, first)
             for skipped_s in due_s[first:last]:
                 self._tally.skip("behind", skipped_s)
-            self._position = last
+            self.starter.position = last
         else:
             most = self._most_starts(behind=now_s - due_s[first] > _BEHIND_S)
             last = bisect_right(due_s, min(now_s, self.end_s), first, min(first + most, len(due_s)))
-            self._start(due_s[first:last], strained=self.applications.is_strained())
+            self.starter.start(due_s[first:last], strained=self.applications.is_strained())
             self._start_cost_s = (monotonic() - now_s + 1e-6) / (last - first)
         if last == len(due_s):
             self._next_chunk()
-        return self._due_s[self._position] if self._due_s else _NEVER
+        return self._due_s[self.starter.position] if self._due_s else _NEVER
 
     def _most_starts(self, *, behind: bool) -> int:
-        if behind and self._waves and self._waves.usable:
+        if behind and self.starter.makes_waves:
             return _MOST_STARTS
         return min(_MOST_STARTS, 1 + int((_STARTING_WHEN_BEHIND_S if behind else _STARTING_S) / self._start_cost_s))
 
@@ -182,56 +151,20 @@ class Pacer:
         if now_s < self._start_s:
             return self._start_s
         strained = self.applications.is_strained()
-        if self._waves and self._waves.usable:
-            count = waves.LARGEST if self._busy() <= waves.LARGEST else 0
+        if self.starter.makes_waves:
+            count = waves.LARGEST if self.starter.busy() <= waves.LARGEST else 0
         else:
-            count = _WINDOW - busy if (busy := self._busy()) <= _WINDOW // 2 else 0  # each start has a fixed cost
+            count = (
+                _WINDOW - busy if (busy := self.starter.busy()) <= _WINDOW // 2 else 0
+            )  # each start has a fixed cost
         if strained:
             count = 1  # so that what ran out is counted
         if not count:
             return self.end_s
-        if self._position + count > len(self._chosen):
-            self._choose(next(chunks))
-        self._start([now_s] * count, strained=strained)
+        if count > self.starter.left:
+            self.starter.queue(next(chunks))
+        self.starter.start([now_s] * count, strained=strained)
         return now_s + SWEEP_S if strained else now_s
-
-    def _busy(self) -> int:
-        """Lookups in flight, but for those that are stalling."""
-        others = self.applications.system_calls + (self._waves.in_flight if self._waves else 0)
-        return len(self.applications.shortcut.flights) + len(self._loop.recently_active) + others
-
-    @property
-    def in_flight(self) -> int:
-        return self.applications.in_flight + (self._waves.in_flight if self._waves else 0)
-
-    def _start(self, due_s: list[float], *, strained: bool) -> None:
-        """Starts the next of the chosen lookups, one for each time."""
-        first, self._position = self._position, self._position + len(due_s)
-        chosen = self._chosen[first : self._position]
-        if self._waves and self._waves.usable and len(chosen) >= waves.SMALLEST and not strained:
-            left = self._start_wave(self._waves, self._choices[first : self._position], np.array(due_s))
-            chosen, due_s = [chosen[index] for index in left], [due_s[index] for index in left]
-        starts = zip(chosen, due_s, self._turns, _NO_PAST)  # noqa: B905
-        if strained:
-            for entry, time_s, application, _ in starts:
-                self.applications.start(application, Request(entry, time_s, application.number))
-        elif chosen:
-            self.applications.shortcut.launch(starts, len(chosen))
-
-    def _start_wave(self, sender: waves.Waves, choices: NDArray[np.int64], due_s: NDArray[np.float64]) -> Sequence[int]:
-        """Returns the positions of the lookups that it left."""
-        fit = sender.qualifies(choices)
-        if fit.all():
-            if sender.launch(choices, due_s, self._next_users(len(fit))):
-                return ()
-        elif fit.sum() >= waves.SMALLEST and sender.launch(choices[fit], due_s[fit], self._next_users(fit.sum())):
-            return np.flatnonzero(~fit).tolist()
-        return range(len(fit))
-
-    def _next_users(self, count: int) -> NDArray[np.int64]:
-        first = self._wave_turn % (len(self._users) - waves.LARGEST)
-        self._wave_turn = first + count
-        return self._users[first : first + count]
 
     @property
     def is_often_late(self) -> bool:
@@ -239,7 +172,7 @@ class Pacer:
 
     def shut(self) -> None:
         self.done = True
-        self.cut_off = self.in_flight > 0 and self._drain_s < self._spec.load.drain_s
+        self.cut_off = self.starter.in_flight > 0 and self._drain_s < self._spec.load.drain_s
         if self._waves:
             self._waves.sweep(_NEVER)
         self.applications.shut()

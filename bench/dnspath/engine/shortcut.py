@@ -82,13 +82,14 @@ class Shortcut:
         flights, halves = self.flights, self._halves
         answered = []
         for descriptor, _ in events:
-            if descriptor not in flights:
+            flight = flights.get(descriptor)
+            if flight is None:
                 self._loop.read(descriptor)
                 continue
             first = None
             try:
                 first = halves[descriptor][1] if descriptor in halves else read(descriptor, 65535)
-                second = read(descriptor, 65535) if flights[descriptor][0].second else None
+                second = read(descriptor, 65535) if flight[0].second else None
             except OSError as error:
                 self._pause(descriptor, first, error)
             else:

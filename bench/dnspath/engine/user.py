@@ -69,7 +69,7 @@ class DnsUser(User):
         if worker is None or worker.load is None:
             return None
         if self._application is None:
-            self._application = worker.load.pacer.join(shares_schedule=self.follows_schedule())
+            self._application = worker.load.pacer.starter.join(shares_schedule=self.follows_schedule())
             self._chance = random.Random(f"{worker.load.spec.seed} {self._application.number}")
         return worker.load, self._application
 
@@ -79,7 +79,7 @@ class DnsUser(User):
             try:
                 load.finished.wait()
             finally:
-                load.pacer.leave(application)
+                load.pacer.starter.leave(application)
         self._wait_to_be_stopped()
 
     def lookup(self, name: str, types: str = "both", expect: str | Sequence[str] | None = None) -> LookupResult:

@@ -118,7 +118,7 @@ class Load:
             "index": self.index,
             "batch": batch.to_bytes(),
             "queries": queries,
-            "in_flight": self.pacer.in_flight,
+            "in_flight": self.pacer.starter.in_flight,
             "overdue": self.pacer.applications.waiting_since(time.monotonic() - FAILING_FOR_S),
             "facts": facts,
             "problems": self._problems(final=final),
