@@ -151,3 +151,8 @@ def test_capacity_finds_the_rate_at_which_the_path_gives_out(tmp_path):
     (found,) = json.loads(done.stdout)["variants"]
     assert (found["gave_out"], 100 <= found["capacity"] < 200) == ("path", True)
     assert (tmp_path / "out" / "capacity.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_capacity_refuses_steps_too_small_to_judge(tmp_path):
+    done = dnspath("capacity", "--nameserver", SERVER, "--from", 5, "--to", 50, "--out", tmp_path / "out", expect=2)
+    assert "raise --from or --duration" in done.stderr

@@ -93,10 +93,23 @@ def test_limits_that_hold_pass_even_with_some_failures(tmp_path):
         locust(tmp_path, name="web,absent.", type="A", rate=400, duration=6, max_failed="60%", max_p99="1s")
 
 
-def test_bad_settings_exit_2_with_one_message(tmp_path):
-    done = locust(tmp_path, expect=2, rate="fast")
-    assert "--dnspath-rate: 'fast' is not a rate" in done.stderr
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--dnspath-rate", "fast"], "--dnspath-rate: 'fast' is not a rate"),
+        (["-H", "http://kube-dns"], "is no nameserver's address"),
+        (["-H", "127.0.0.12", "--dnspath-nameserver", "127.0.0.13"], "name different servers"),
+    ],
+)
+def test_bad_settings_exit_2_with_one_message(tmp_path, arguments, message):
+    assert message in locust(tmp_path, *arguments, expect=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_locusts_host_is_the_nameserver(tmp_path):
+    with Server(healthy) as server:
+        locust(tmp_path, "-H", SERVER, resolv_conf="", name="api.example.com", duration=0.2)
+    assert len(server.queries) == 40
 
 
 def test_a_users_own_locustfile_and_listener(tmp_path):

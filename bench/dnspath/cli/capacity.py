@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 app = new_app()
 _LAB_HIGHEST_RATE = "200000"
+_FEWEST_LOOKUPS = 100
 
 
 @app.command()
@@ -76,6 +77,8 @@ def capacity(
     loaded, _ = scenario_from_flags(scenario or ("default" if in_lab else None), given | {"rate": lowest})
     if len(cells := list(loaded.cells())) > 1 or loaded.load.arrivals == "ramp":
         raise InputError(f"{scenario} has a sweep or a ramp, and the search sets the rate itself; remove it")
+    if lowest * loaded.load.duration_s < _FEWEST_LOOKUPS:
+        raise InputError(f"a step of under {_FEWEST_LOOKUPS} lookups has no p99; raise --from or --duration")
     if max_lost and not loaded.load.capture:
         raise InputError("--max-lost needs the capture; turn it on, or use --max-stalled")
     if in_lab and not scenario:

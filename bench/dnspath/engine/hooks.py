@@ -46,7 +46,7 @@ class Session:
         self._began_s = 0.0
         self._interrupts = 0
         self._summary = ""
-        self._own_target = options.own_target(self._options)
+        self._own_target = options.own_target(self._options, environment.user_classes)
         self._given_run_time = self._options.run_time
         self._settings_at_start: dict[str, Any] = {}
         self.worker: Worker | None = None
@@ -71,8 +71,7 @@ class Session:
         gevent.get_hub().loop.update_now()  # or Locust's run time would count from before these imports
 
     def _settings(self) -> options.Settings:
-        scheduled = any(getattr(kind, "follows_schedule", lambda: False)() for kind in self._environment.user_classes)
-        return options.read_settings(self._options, scheduled=scheduled)
+        return options.read_settings(self._options, self._environment.user_classes)
 
     def _check_early(self) -> None:
         """The web UI's fields can still change everything, and remote workers find their own targets."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,10 +87,20 @@ def flags_of(options: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(options, f"dnspath_{key}", "") for key in _IN_WEB_UI | _ELSEWHERE | _SWITCHES}
 
 
-def own_target(options: argparse.Namespace) -> OwnTarget:
+def own_target(options: argparse.Namespace, user_classes: Sequence[type]) -> OwnTarget:
+    """Locust's host is the nameserver too, unless users of another kind may be what it is meant for."""
     flags = flags_of(options)
     text = read_resolv_conf(Path(flags["resolv_conf"])) if flags["resolv_conf"] else None
-    return text, parse_nameservers([flags["nameserver"]])
+    nameservers = parse_nameservers([flags["nameserver"]])
+    if options.host and all(hasattr(kind, "follows_schedule") for kind in user_classes):
+        try:
+            hosts = parse_nameservers([options.host])
+        except InputError:
+            raise InputError(f"the host {options.host!r} is no nameserver's address; give an IP, or none") from None
+        if nameservers not in ((), hosts):
+            raise InputError("the host and --nameserver name different servers; leave one of them empty")
+        nameservers = hosts
+    return text, nameservers
 
 
 @dataclass(frozen=True)
@@ -102,12 +113,12 @@ class Settings:
     notes: tuple[str, ...] = ()
 
 
-def read_settings(options: argparse.Namespace, *, scheduled: bool) -> Settings:
-    """`scheduled` is false when every user brings tasks of its own."""
+def read_settings(options: argparse.Namespace, user_classes: Sequence[type]) -> Settings:
     flags = flags_of(options)
     if flags["plan"]:
         return Settings(LoadPlan.model_validate_json(Path(flags["plan"]).read_bytes()), None, {}, False, True)
     spec, notes = (_read_spec(Path(flags["run_spec"])), ()) if flags["run_spec"] else _spec_from_flags(flags)
+    scheduled = any(getattr(kind, "follows_schedule", lambda: False)() for kind in user_classes)
     changes: dict[str, Any] = {} if scheduled else {"rate": "max"}
     if options.run_time:
         left_s = options.run_time - spec.load.warmup_s
@@ -120,7 +131,7 @@ def read_settings(options: argparse.Namespace, *, scheduled: bool) -> Settings:
         changes["users"] = options.num_users
     names = spec.names if scheduled else ()
     spec = spec.model_copy(update={"load": spec.load.model_copy(update=changes), "names": names})
-    resolv_conf, nameservers = own_target(options)
+    resolv_conf, nameservers = own_target(options, user_classes)
     return Settings(
         LoadPlan(spec=spec, resolv_conf=resolv_conf, nameservers=nameservers),
         out=Path(flags["out"]) if flags["out"] else None,
