@@ -21,7 +21,7 @@ def blueprint(variant="direct", **changes):
 
 
 def held(zone, name):
-    return [rdata.to_text() for rdata in zone.records.get(name, ())]
+    return [rdata.to_text() for rdata in zone.records.get(name, ()) if rdata.rdtype.name != "SOA"]
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,7 @@ def held(zone, name):
         ("kubernetes.default", "cluster", "kubernetes.default.svc.cluster.local"),
         ("db-0.db.pay.svc.cluster.local.", "cluster", "db-0.db.pay.svc.cluster.local"),
         ("api.example.com.", "upstream", "api.example.com"),
+        (".", "upstream", ""),
         ("{unique}.example.org", "upstream", "{unique}.example.org"),
         ({"name": "six.example.com", "types": "AAAA"}, "upstream", "six.example.com"),
         ({"name": "mine.example.com", "expect": ["192.0.2.1", "2001:db8:1::1"]}, "upstream", "mine.example.com"),

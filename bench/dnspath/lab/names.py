@@ -63,9 +63,10 @@ class Records:
 
         service = ipaddress.ip_address(topology.addresses.service)
         self.cluster.add(f"kube-dns.kube-system.svc.{self.domain}", make_rdata(self._family, str(service)))
-        for line in cluster.upstream.records:
-            self.upstream.add(*parse_record(line))
-        given = set(self.upstream.records)
+        given = set()
+        for owner, rdata in map(parse_record, cluster.upstream.records):
+            self.upstream.add(owner, rdata)
+            given.add(owner)
         places = [(name, self._place(name)) for name in spec.names]
         # Addresses that the scenario gives go first, so that none is made up beside them.
         for name, place in sorted(places, key=lambda pair: isinstance(pair[0].expect, str)):

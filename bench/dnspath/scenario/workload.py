@@ -20,7 +20,7 @@ _EXPECTED_OUTCOMES = ("answer", "nxdomain", "nodata", "any")
 def _check_template(text: str) -> str:
     if text.count(UNIQUE) > 1:
         raise ValueError(f"{text!r} may hold {UNIQUE} only once")
-    if not text.strip("."):
+    if not text:
         raise ValueError("the name is empty")
     check_name(text.replace(UNIQUE, "u" * UNIQUE_LENGTH))
     return text
