@@ -32,6 +32,7 @@ OUTSIDE_FAILS = [
     (HEALTHY, latencies(1000)),
     (EXTERNAL._replace(stalled=True, failed=True, outcome="timeout"), [1e7] * 60),
 ]
+JOINED = (EXTERNAL._replace(stalled=True, cached=True, queries=0), [2e6] * 100)
 TIMED_OUT = STALLED._replace(failed=True, outcome="nxdomain")
 
 
@@ -228,6 +229,11 @@ def test_a_sweep_compares_variants_within_each_cell(tmp_path):
         ("upstream", OUTSIDE_FAILS, {"losses": AT_THE_SERVER}),
         ("upstream", [(TIMED_OUT, [1e7] * 60)], {"losses": losses(60, "never_answered", last_seen="upstream")}),
         ("not_found", [(REFUSED._replace(outcome="nxdomain"), latencies(100))], {}),
+        (
+            "server_silent",
+            [*OUTSIDE_STALLS[:1], (EXTERNAL, latencies(1000)), (EXTERNAL._replace(stalled=True), [5e6] * 5), JOINED],
+            {"losses": AT_THE_SERVER[:5]},
+        ),
         ("upstream_loss", OUTSIDE_STALLS, {"losses": AT_THE_SERVER}),
         ("upstream_limit", None, {"counters": rises("nic", linklocal_allowance_exceeded=70)}),
         ("server_down", None, {"losses": losses(60, "icmp")}),
@@ -235,6 +241,8 @@ def test_a_sweep_compares_variants_within_each_cell(tmp_path):
         ("unplaced", None, {"losses": losses(60, "unknown")}),
         ("unplaced", None, {"counters": rises(clash_resolve=900), "queries": pairs(1)}),
         ("refused", [(REFUSED, latencies(100))], {}),
+        ("server_down", [(REFUSED._replace(outcome="unreachable"), latencies(100))], {}),
+        ("no_route", [(REFUSED._replace(outcome="unreachable", queries=0), latencies(100))], {}),
         ("servfail", [(REFUSED._replace(outcome="servfail"), latencies(100))], {}),
         ("wrong_answer", [(REFUSED._replace(outcome="wrong_address"), latencies(100))], {}),
         ("slow", [(HEALTHY, latencies(100, 200))], {}),

@@ -111,7 +111,8 @@ def test_a_capture_that_contradicts_the_lookups_gets_a_warning(tmp_path, counts,
 @pytest.mark.parametrize("sealed", [True, False])
 def test_a_killed_load_is_rated_over_the_time_that_it_ran(tmp_path, sealed):
     facts = {"window": {"end_us": START_US + 60_000_000}, "writers": {"worker": {"finished": False}}}
-    run = summarize(write_run(tmp_path, facts=facts, sealed=sealed))
+    run = summarize(stored := write_run(tmp_path, facts=facts, sealed=sealed))
+    assert read_timeline(stored).edges_s[-1] == pytest.approx(10, rel=0.001)
     assert run["rate"]["achieved"] == pytest.approx(200, rel=0.001)
     assert (run["complete"], run["valid"], run["lookups"]) == (False, False, 2000)
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from dnspath.analysis.terminal import print_comparison
+from dnspath.analysis.terminal import print_comparison, wrap
 from tests.analysis.folders import RESOLV_CONF, lookups, write_observation, write_run
 
 
@@ -58,6 +58,17 @@ def test_an_observation_gets_a_table_of_what_it_saw(tmp_path, printed):
     assert re.search(
         r"observe +854 +27 +2 +30 +- +-\n", printed(write_observation(tmp_path, {"captures": {"n": counts}}))
     )
+
+
+def test_a_figure_keeps_its_unit(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "13")
+    assert wrap("p99 was 27.5 ms") == "p99 was\n27.5 ms"
+
+
+@pytest.mark.parametrize(("waited_s", "warned"), [(None, False), (1.9, False), (3, True)])
+def test_a_worker_that_waited_for_a_core_gets_a_warning(tmp_path, printed, waited_s, warned):
+    text = printed(write_run(tmp_path, facts={"workers": {"0": {"waited_for_cpu_s": waited_s}}}))
+    assert ("waited for a core" in text) == warned and "invalid" not in text
 
 
 def test_invalid_and_unmeasured_are_said(tmp_path, printed):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from dnspath.analysis import settings
+from dnspath.analysis import settings, validity
 from dnspath.analysis.groups import Group
 from dnspath.analysis.wording import listed, sentence
 
@@ -32,6 +32,8 @@ def _warnings_of(group: Group) -> Iterator[str]:
             yield f"{run} is invalid: {problem.removeprefix('the run is ')}"
         if summary["stopped"]:
             yield f"{run} stopped early: {summary['stopped']}"
+    if (waited := max(validity.waited_for_cpu(run.manifest) for run in group.runs)) > validity.MAX_WAITED_FOR_CPU:
+        yield f"on this busy machine a worker waited for a core {waited:.0%} of the time, which reads as latency"
     if group.copies:
         yield f"left out as copies of other runs: {listed([str(run.path) for run in group.copies])}"
     if doubt := capture_doubt(group):

@@ -63,13 +63,17 @@ class Reading:
             "notes": manifest.get("notes", []),
         }
 
+    @property
+    def end_us(self) -> int:
+        """A run that was killed never moved its window's end, and one that fell behind started lookups after it."""
+        planned_us, last_us = self.manifest.get("window", {}).get("end_us") or 0, self.lookups.last_start_us
+        return max(planned_us, last_us or 0) if self.manifest.get("complete") else last_us or planned_us
+
     def _achieved_rate(self) -> float | None:
-        window, last_us = self.manifest.get("window", {}), self.lookups.last_start_us
-        if last_us is None or "measure_from_us" not in window:
+        window = self.manifest.get("window", {})
+        if not self.lookups.tally.count() or "measure_from_us" not in window:
             return None
-        # A run that was killed never moved its window's end, and one that fell behind started lookups after it.
-        end_us = max(window.get("end_us", 0), last_us) if self.manifest.get("complete") else last_us
-        length_us = end_us - window["measure_from_us"]
+        length_us = self.end_us - window["measure_from_us"]
         return self.lookups.tally.count() * 1e6 / length_us if length_us > 0 else None
 
     def _conntrack(self) -> dict[str, int | None] | None:

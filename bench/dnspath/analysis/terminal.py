@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import shutil
 import sys
 import textwrap
@@ -40,13 +41,11 @@ def print_text(text: str) -> None:
 
 def wrap(text: str, lead: str = "") -> str:
     width = min(shutil.get_terminal_size().columns, _WIDEST_PROSE)
-    return textwrap.fill(
-        lead + printable(text),
-        width,
-        subsequent_indent="  " if lead else "",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    # A figure keeps its unit. No other no-break space is left once the text is printable.
+    joined = re.sub(r"(?<=\d) (?=m?s\b)", "\xa0", lead + printable(text))
+    indent = "  " if lead else ""
+    lines = textwrap.fill(joined, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return lines.replace("\xa0", " ")
 
 
 def format_table(table: Table) -> str:

@@ -33,7 +33,7 @@ def read_timeline(run: StoredRun) -> Timeline | None:
     reading, window = read(run), run.manifest.get("window", {})
     zero_us = window.get("start_us", 0)
     from_us = window.get("measure_from_us", zero_us)
-    end_us = max(window.get("end_us") or 0, reading.lookups.last_start_us or 0)
+    end_us = reading.end_us
     if not zero_us or end_us <= from_us:
         return None
     slice_s = (end_us - from_us) / _SLICES / 1e6

@@ -12,6 +12,7 @@ from dnspath.units import format_ms, format_share
 MAX_NOT_STARTED = 0.01
 MAX_LAG_P99_MS = 50
 MAX_THROTTLED = 0.05  # of the run's length
+MAX_WAITED_FOR_CPU = 0.2  # likewise; past it the run gets a warning, and stays valid
 
 _MENDS = {
     "descriptors": "raise `ulimit -n`, or lower the rate",
@@ -32,6 +33,17 @@ def not_started(manifest: Mapping[str, Any]) -> dict[str, int]:
     for worker in manifest.get("workers", {}).values():
         causes.update(worker.get("not_started") or {})
     return dict(+causes)
+
+
+def waited_for_cpu(manifest: Mapping[str, Any]) -> float:
+    """The largest share of the run for which a worker was ready to run and had no core."""
+    waits_s = [worker.get("waited_for_cpu_s") or 0 for worker in manifest.get("workers", {}).values()]
+    return max(waits_s, default=0) / length_s if (length_s := _length_s(manifest)) > 0 else 0
+
+
+def _length_s(manifest: Mapping[str, Any]) -> float:
+    window = manifest.get("window", {})
+    return float(window.get("end_us", 0) - window.get("start_us", 0)) / 1e6
 
 
 def find_problems(manifest: Mapping[str, Any], stats: LookupStats) -> list[str]:
@@ -74,8 +86,7 @@ def _generator_problems(manifest: Mapping[str, Any], stats: LookupStats) -> list
             "lower the rate, add workers or use a quieter machine"
         )
 
-    window = manifest.get("window", {})
-    length_s = (window.get("end_us", 0) - window.get("start_us", 0)) / 1e6
+    length_s = _length_s(manifest)
     for name, worker in manifest.get("workers", {}).items():
         if length_s > 0 and (worker.get("throttled_s") or 0) > MAX_THROTTLED * length_s:
             problems.append(

@@ -87,6 +87,11 @@ ADVICE = {
         "The server was down, or its Service had no endpoints. Read its log: a forwarding loop ends CoreDNS as it "
         "starts. A second nameserver lets resolvers move on while a cache restarts.",
     ),
+    "no_route": Advice(
+        "The nameserver's address cannot be reached from here",
+        "This host refused to send to it: it has no route there, or its own firewall forbids it. A Service's address "
+        "works only in a pod or on a node.",
+    ),
     "wrong_source": Advice(
         "Replies come from another address than the one asked",
         "They skip the reverse NAT. Load br_netfilter and set net.bridge.bridge-nf-call-iptables=1, and check that "

@@ -87,7 +87,9 @@ def _outcome_clues(group: Group) -> Iterator[Clue]:
         kind, what = _OUTCOMES.get(outcome, ("", ""))
         # After a timeout a resolver moves down the search list, and may report what a later name gave.
         count = part.count(stalled=False) if kind == "not_found" else part.count()
-        if kind and count:
+        if outcome == "unreachable" and part.total("queries") == 0:
+            yield Clue("no_route", count / lookups, f"{count:,} of {lookups:,} lookups could send no query")
+        elif kind and count:
             clue = Clue(kind, count / lookups, f"{count:,} of {lookups:,} lookups {what}")
             if kind in ("refused", "servfail") and (loop := _loop(group, clue)):
                 yield loop

@@ -205,10 +205,11 @@ def _mostly_late(group: Group) -> bool:
 
 def outside_only(group: Group) -> bool:
     """Whether the trouble spares the cluster's own names."""
-    inside = group.tally.where(name_class="service")
+    asked = group.tally.where(cached=False)  # the others only shared a fate
+    inside = asked.where(name_class="service")
     # Behind a node's cache only unique names keep reaching cluster DNS, so any trouble on the way there hits just them.
     classes = [name for name in _OUTSIDE_CLASSES if name != "unique" or not group.has_server("cache")]
-    outside = [group.tally.where(name_class=name_class) for name_class in classes]
+    outside = [asked.where(name_class=name_class) for name_class in classes]
     hit, count = sum(part.troubled() for part in outside), sum(part.count() for part in outside)
     if not hit or not inside.count():
         return False

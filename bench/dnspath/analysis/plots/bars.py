@@ -105,7 +105,8 @@ def _bars(
         margin = (heights[row] - len(cells)) / 2
         middles.append(position + margin + (len(cells) - 1) / 2)
         for offset, (group, value) in enumerate(cells.items()):
-            hatch = "" if by_variant else _HATCHES[style.place_of(results, group)[1] % len(_HATCHES)]
+            variant, cell = style.place_of(results, group)
+            hatch = _HATCHES[(variant // len(style.COLOURS) + (0 if by_variant else cell)) % len(_HATCHES)]
             colour = style.colour_of(results, group)
             bars = axes.barh(position + margin + offset, value, 0.9, color=colour, hatch=hatch, edgecolor="white", lw=0)
             axes.bar_label(bars, [write(value) + INVALID_MARK * (not group.summary["valid"])], padding=3, fontsize=8.5)
