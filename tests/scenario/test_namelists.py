@@ -40,12 +40,13 @@ def test_a_plain_list_is_searched_like_an_application_would(read, encoding):
 
 
 def test_dnsperf_lines_are_absolute_and_typed(read):
-    names = read("; comment\ndb A\ndb.\ta\n_http._tcp.db SRV more fields\n1.2.0.192.in-addr.arpa PTR\nx TYPE65\n")
+    names = read("; comment\ndb A\ndb.\ta\n_http._tcp.db SRV more fields\n1.2.0.192.in-addr.arpa PTR\nx TYPE65\n. NS")
     assert weights(names) == {
         ("db.", "A"): 2,
         ("_http._tcp.db.", "SRV"): 1,
         ("1.2.0.192.in-addr.arpa.", "PTR"): 1,
         ("x.", "HTTPS"): 1,
+        (".", "NS"): 1,
     }
     assert {(name.name_class, name.expect) for name in names.names} == {("listed", "any")}
 
@@ -155,6 +156,11 @@ def test_a_log_pasted_from_a_wiki(read):
     first, *others = coredns_log([("web.front", "shop")])
     pasted = first.replace(" ", "\xa0").replace('"', "\u201c", 1).replace('"', "\u201d")
     assert weights(read("".join([pasted, *others]))) == {("web.front", "A+AAAA"): 1}
+
+
+def test_a_log_in_colour(read):
+    text = "".join(coredns_log([("web.front", "shop")])).replace("NXDOMAIN", "\x1b[1;31mNXDOMAIN\x1b[0m")
+    assert weights(read(text)) == {("web.front", "A+AAAA"): 1}
 
 
 def test_wrapped_lines_retransmits_and_noise(read):

@@ -19,6 +19,7 @@ from dnspath.textfile import read_text
 MAX_FILE_BYTES = 64 * 1024 * 1024
 
 _COMMENT = re.compile(r"(?:^|\s)[#;].*")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # as log viewers write it
 _FIELD = re.compile(r"""[^\s,;"']+""")
 _PASTED = {"\xa0": " ", "\u201c": '"', "\u201d": '"', "\u2013": "-", "\u2014": "-"}  # from a chat or a wiki
 _FORMATS = "give one name a line, a dnsperf file (name and type), or a CoreDNS or dnsmasq query log"
@@ -36,7 +37,7 @@ class NameList(NamedTuple):
 
 def read_names(path: Path | str) -> NameList:
     path = Path(path)
-    text = read_text(path, what="a name list", limit_bytes=MAX_FILE_BYTES)
+    text = _COLOUR.sub("", read_text(path, what="a name list", limit_bytes=MAX_FILE_BYTES))
     for pasted, plain in _PASTED.items():
         text = text.replace(pasted, plain)
     is_log = querylogs.is_query_log(text) or querylogs.is_server_log(_COMMENT.sub("", text[:_START_CHARACTERS]))
