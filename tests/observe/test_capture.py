@@ -16,6 +16,9 @@ from scapy.utils import rdpcap
 
 from dnspath import linux
 from dnspath.analysis.attribution import attribute
+from dnspath.observe import capture
+from dnspath.observe.plan import CapturePlan
+from dnspath.observe.point import Point
 from dnspath.packets.survey import survey
 from dnspath.results.recorder import LOAD_WRITER, Recorder, now_us
 from dnspath.results.stored import StoredRun
@@ -171,6 +174,21 @@ def test_what_the_capture_dropped_is_never_reported_as_lost(tmp_path):
     )
     assert (queries, responses + dropped, unanswered, uncertain) == (1, 4501, 0, 1)
     assert StoredRun(run_dir).table("losses").num_rows == 0
+
+
+def test_what_there_is_no_time_to_read_at_the_end_is_the_captures_own_drop(tmp_path, monkeypatch):
+    for limit in ("_READING_ENDS_WITHIN_S", "_LAST_READING_S"):
+        monkeypatch.setattr(capture, limit, -1)
+    run_dir = new_run(tmp_path)
+    point = Point(CapturePlan("client", "client", "here", [], 0, None, [], None, None, 1 << 20, False), run_dir)
+    with point.socket, Server(lambda query: None) as server, client(server.address) as sock:
+        sock.send(dns.message.make_query("web", "A").to_wire())
+        wait_until(lambda: point.socket.has_block and server.queries)
+        point.read()
+        server.udp.sendto(reply(server.queries[0]), sock.getsockname())
+        sock.recv(512)
+        capture._Watch([point], run_dir).finish()
+    assert counts(run_dir, "queries", "unanswered", "uncertain", "dropped_by_capture") == (1, 0, 1, 1)
 
 
 def test_kill_9_keeps_the_counts_and_the_losses_so_far(tmp_path):
