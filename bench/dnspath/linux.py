@@ -1,4 +1,4 @@
-"""The few system calls that Python 3.11 does not wrap."""
+"""The few system calls and kernel constants that Python 3.11 lacks."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ CLONE_NEWNET = 0x40000000
 MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_PRIVATE = 0x40000
+UDP_ENTRY_LIFE_S = 30  # in conntrack, by default
 _PR_SET_PDEATHSIG = 1
 
 libc = ctypes.CDLL(None, use_errno=True)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from dnspath.analysis.validity import MAX_WAITED_FOR_CPU, waited_for_cpu
+from dnspath.linux import UDP_ENTRY_LIFE_S
 from dnspath.units import format_ms, format_share
 
 RESOLUTION = 1.1  # the search ends when the rate that failed is within this factor of one that held
-ENTRY_LIFE_S = 30  # of a UDP flow in conntrack
 _BUSY_SHARE = 0.9  # of a core; above it, replies wait for the generator, and that wait reads as latency
-_WAITING_SHARE = 0.2  # likewise, of the time for which it was ready but had no core
 
 Culprit = Literal["path", "generator", "stand-in"]
 
@@ -47,20 +47,20 @@ def judge(rate: float, summary: Mapping[str, Any], manifest: Mapping[str, Any], 
         return Step(rate, "path", summary["stopped"].split(";")[0])
     length_s = (manifest["window"]["end_us"] - manifest["window"]["start_us"]) / 1e6
     if (p99_ms := summary["latency_ms"]["p99"]) > limits.max_p99_s * 1000:
-        excuse = _generators_part(p99_ms, summary["lag_ms"]["p99"], manifest["workers"].values(), length_s)
+        excuse = _generators_part(p99_ms, summary["lag_ms"]["p99"], manifest, length_s)
         return Step(rate, "generator" if excuse else "path", f"p99 was {format_ms(p99_ms)}{excuse}")
     return Step(rate, None, _table_warning(summary, length_s))
 
 
-def _generators_part(p99_ms: float, lag_ms: float, workers: Collection[Mapping[str, Any]], length_s: float) -> str:
+def _generators_part(p99_ms: float, lag_ms: float, manifest: Mapping[str, Any], length_s: float) -> str:
     """Why that p99 may be the generator's own; empty if there is no reason to think so."""
-    if max(worker.get("cpu_s") or 0 for worker in workers) > _BUSY_SHARE * length_s:
+    if max(worker.get("cpu_s") or 0 for worker in manifest["workers"].values()) > _BUSY_SHARE * length_s:
         return " with a worker's core full"
     if lag_ms > p99_ms / 2:
         return f", with its own lag at {format_ms(lag_ms)}"
     # Lag is one wait for a core, and a lookup has one for each search step.
-    waiting = max(worker.get("waited_for_cpu_s") or 0 for worker in workers) / length_s
-    if waiting > _WAITING_SHARE and lag_ms > p99_ms / 10:
+    waiting = waited_for_cpu(manifest)
+    if waiting > MAX_WAITED_FOR_CPU and lag_ms > p99_ms / 10:
         return f", with this machine so busy that a worker waited for a core {min(waiting, 1):.0%} of the time"
     return ""
 
@@ -68,11 +68,11 @@ def _generators_part(p99_ms: float, lag_ms: float, workers: Collection[Mapping[s
 def _table_warning(summary: Mapping[str, Any], length_s: float) -> str:
     table = summary["conntrack"] or {}
     peak, limit = table.get("peak_entries"), table.get("limit")
-    if not peak or not limit or length_s >= ENTRY_LIFE_S or peak * ENTRY_LIFE_S / length_s <= limit:
+    if not peak or not limit or length_s >= UDP_ENTRY_LIFE_S or peak * UDP_ENTRY_LIFE_S / length_s <= limit:
         return ""
     return (
-        f"Conntrack reached {peak:,} of {limit:,} entries in {length_s:.0f} s, and they live {ENTRY_LIFE_S} s, so "
-        f"that rate may fill the table; search again with --duration {2 * ENTRY_LIFE_S}."
+        f"Conntrack reached {peak:,} of {limit:,} entries in {length_s:.0f} s, and they live {UDP_ENTRY_LIFE_S} s, so "
+        f"that rate may fill the table; search again with --duration {2 * UDP_ENTRY_LIFE_S}."
     )
 
 

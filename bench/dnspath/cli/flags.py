@@ -29,7 +29,9 @@ Expect = Annotated[str | None, Option(metavar="E", help="For --name: answer, nxd
 Profile = Annotated[str | None, Option(metavar="P", help="glibc (default), musl, musl-1.2.3, go or system.")]
 Ndots = Annotated[str | None, Option(metavar="N", help="Replaces resolv.conf's ndots.")]
 Search = Annotated[list[str] | None, Option(metavar="D", help="Replaces its search list. May be repeated.")]
-Options = Annotated[list[str] | None, Option("--option", metavar="O", help="Adds an option, such as timeout:1.")]
+Options = Annotated[
+    list[str] | None, Option("--option", "--options", metavar="O", help="Adds an option, such as timeout:1.")
+]
 
 ResolvConf = Annotated[Path | None, Option(metavar="F", help="The resolv.conf to follow (in a pod: its own).")]
 Nameserver = Annotated[list[str] | None, Option(metavar="IP", help="The server to ask. May be repeated.")]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnspath.analysis.capacity import ENTRY_LIFE_S
 from dnspath.engine.mix import entries
 from dnspath.engine.target import Target
+from dnspath.linux import UDP_ENTRY_LIFE_S
 from dnspath.observe.table import conntrack_fill
 from dnspath.results.batch import Batch
 from dnspath.scenario.model import RunSpec
@@ -46,7 +46,7 @@ def projection(spec: RunSpec, target: Target, fill: tuple[int, int] | None = Non
         return f"Sending at full speed {destination}: each lookup makes up to {queries:.3g} queries and {entries_text}."
     rate = max(load.rate, load.ramp_from if load.arrivals == "ramp" else 0)
     entries_text = (
-        reuse or f"{flows * rate * min(ENTRY_LIFE_S, load.warmup_s + load.duration_s):,.0f} conntrack entries"
+        reuse or f"{flows * rate * min(UDP_ENTRY_LIFE_S, load.warmup_s + load.duration_s):,.0f} conntrack entries"
     )
     table = f" (the table holds {fill[0]:,} of {fill[1]:,})" if fill else ""
     return (

@@ -27,6 +27,7 @@ from dnspath.errors import DnspathError
 _READ = 1  # gevent's flag for an io watcher
 _BUSY_EVENTS, _SPIN_S = 32, 0.003
 _CLOCKS_AGREE_WITHIN_S = 0.2
+_RARE_FULL_COLLECTIONS = (700, 10, 200)  # each walks every stalled lookup, and thousands take a tenth of a second
 
 
 class Load:
@@ -47,6 +48,7 @@ class Load:
         self.has_tasks = False  # their lookups are never due, so no lag shows when the loop is held up
         gc.collect()
         gc.freeze()  # a collection that walks every imported module would show up as latency
+        gc.set_threshold(*_RARE_FULL_COLLECTIONS)
 
     def go(self, start_us: int, lead_s: float) -> None:
         """A worker whose clock disagrees with the coordinator's starts on the message instead, and says by how much."""
