@@ -36,7 +36,7 @@ def test_lost_answers_change_nothing_and_other_clients_queries_are_not_the_loads
 
 
 def test_an_evicted_worker_ends_the_test_and_what_was_measured_is_kept_as_invalid(cluster, tmp_path):
-    process = start(cluster, "run", "--workers", 2, "--rate", 20, "--duration", 120, "--no-observe", "--out", tmp_path)
+    process = start(cluster, "run", "--workers", 2, "--rate", 20, "--duration", 60, "--no-observe", "--out", tmp_path)
     read_until(process, " lookups, 0 stalled")
     name = cluster.get("pods", "--selector=dnspath/role=worker")["items"][0]["metadata"]["name"]
     eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})

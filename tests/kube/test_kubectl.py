@@ -139,6 +139,15 @@ def test_a_clean_up_that_fails_gives_the_command_and_keeps_the_first_error(kubec
     assert "kubectl --context=prod --namespace=shop delete job/t-load" in live.said[0]
 
 
+def test_a_pod_that_vanished_between_two_looks_is_missed_though_its_job_is_content(kubectl, live):
+    metadata = {"name": "p", "labels": {"job-name": "t-load"}}
+    kubectl.on("get jobs,pods", [JOB])
+    kubectl.on("get jobs,pods", [JOB, {"kind": "Pod", "metadata": metadata, "status": {"phase": "Running"}}], times=1)
+    kubectl.on("get events", [])
+    with pytest.raises(HarnessError, match="a pod of Job t-load was deleted or evicted"), live:
+        live.wait([live.create_job(JOB)], lambda job: False, 5)
+
+
 def test_a_job_that_never_starts_is_reported_with_its_last_event(kubectl, live):
     kubectl.on("get jobs,pods", [JOB])
     kubectl.on("get events", [{"involvedObject": {"name": "t-load"}, "message": "no IP addresses left"}])

@@ -48,13 +48,21 @@ class Job:
         self.object: Object | None = created
         self.pods: list[Object] = []
         self._created_s = time.monotonic()
-        self._events_are_forbidden = False
+        self._events_are_forbidden = self._has_lost_a_pod = False
         self._follower: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
 
     @property
     def pod_name(self) -> str:
         return str(self.pods[0]["metadata"]["name"])
+
+    def update(self, found: Sequence[Object]) -> None:
+        """Locust ends cleanly when it is evicted, so its Job counts a success, and the pod can be gone in a second."""
+        at_work = {pod["metadata"]["name"] for pod in self.pods if pod["status"].get("phase") != "Succeeded"}
+        self.object = next((each for each in found if each["metadata"]["name"] == self.name), None)
+        pods = (each for each in found if each["kind"] == "Pod")
+        self.pods = [pod for pod in pods if pod["metadata"]["labels"].get("job-name") == self.name]
+        self._has_lost_a_pod |= bool(at_work - {pod["metadata"]["name"] for pod in self.pods})
 
     def all_in(self, container: str, state: str) -> bool:
         return sum(state in trouble.container_state(pod, container) for pod in self.pods) >= self.wanted_pods
@@ -72,8 +80,8 @@ class Job:
         events = self._events(self.name) if len(self.pods) < self.wanted_pods and age_s > 2 * _POLL_S else []
         if found := trouble.job_trouble(self.object, events, is_new=is_new):
             return found.message
-        if any(map(trouble.is_leaving, self.pods)):
-            return f"a pod of Job {self.name} was deleted"
+        if self._has_lost_a_pod or any(map(trouble.is_leaving, self.pods)):
+            return f"a pod of Job {self.name} was deleted or evicted"
         if not self.pods and self._events_are_forbidden and not is_new:
             return (
                 f"Job {self.name} got no pod, as happens when a policy or a quota refuses it; "
@@ -156,9 +164,7 @@ class LiveRun:
         for kubectl in dict.fromkeys(job.kubectl for job in self._jobs):
             found = kubectl.find("jobs,pods", self._selector)
             for job in (job for job in self._jobs if job.kubectl == kubectl):
-                job.object = next((each for each in found if each["metadata"]["name"] == job.name), None)
-                job.pods = [each for each in found if each["metadata"]["labels"].get("job-name") == job.name]
-                job.pods = [each for each in job.pods if each["kind"] == "Pod"]
+                job.update(found)
 
     def settle(self, jobs: Iterable[Job], is_ready: Callable[[Job], bool], timeout_s: float) -> dict[Job, str]:
         """Waits until each is ready or will never be. Returns why, for those that will not."""

@@ -60,6 +60,11 @@ class LoadPods:
     def has_ended(self) -> bool:
         return self.leader.all_in(LOCUST, "terminated")
 
+    @property
+    def can_be_fetched(self) -> bool:
+        """A pod that is being evicted, or whose node has gone, still says for a while that it runs."""
+        return self.leader.all_in(KEEPER, "running") and not any(map(trouble.is_leaving, self.leader.pods))
+
     def links(self) -> dict[str, list[int]]:
         """For each sender, the index of its eth0 and that of the link's other end."""
 
@@ -90,7 +95,7 @@ class LoadPods:
         """Its window among them. Waits up to two seconds for the load to say when it begins."""
         file = f"{_RUN_FOLDER}/{LOAD_FACTS}"
         script = f"for _ in $(seq 20); do grep -qs measure_from_us {file} && exec cat {file}; sleep 0.1; done"
-        if not self.leader.all_in(KEEPER, "running"):
+        if not self.can_be_fetched:
             return None
         text = self._kubectl.execute(self.leader.pod_name, KEEPER, "sh", "-c", script)
         try:

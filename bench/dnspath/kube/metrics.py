@@ -105,7 +105,7 @@ def _others_doing(idle: Pages, before: Pages, after: Pages) -> str | None:
             rise += max(_queries_between(first, last), 0)
             runs_length = (last.time_us - first.time_us) / max(first.time_us - earlier.time_us, 1)
             others += _queries_between(earlier, first) * runs_length
-    return "their counters include other clients' queries" if others > _TOLERATED_BACKGROUND * rise else None
+    return "the servers' counters include other clients' queries" if others > _TOLERATED_BACKGROUND * rise else None
 
 
 def record_metrics(

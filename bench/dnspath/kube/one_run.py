@@ -184,13 +184,11 @@ class OneRun:
 
     def _read_metrics(self, container: str) -> metrics.Pages:
         leader, servers = self.pods.leader, [server for each in self._servers().values() for server in each]
-        if not leader.pods:
-            return {}
         return metrics.read_pages(leader.kubectl, leader.pod_name, container, servers, self._around.dns.namespace)
 
     def _stop_node_pods(self) -> None:
         """Before the long fetch, since whatever they count from now on is other traffic's."""
-        if not self.pods.leader.all_in(KEEPER, "running"):
+        if not self.pods.can_be_fetched:
             raise HarnessError(self.watch.failure or "the load's pod ended before its results could be fetched")
         facts = self.watch.through_outage(self.pods.facts) or {}
         self.observers.tell(facts, stop=True)
@@ -218,7 +216,7 @@ class OneRun:
         return "the DNS pods changed during the run" if changed else None
 
     def _warmup_doubt(self) -> str | None:
-        return "their counters include the warm-up" if self._load.spec.load.warmup_s else None
+        return "the servers' counters include the warm-up" if self._load.spec.load.warmup_s else None
 
     def _record(self, run: StoredRun, recorder: Recorder) -> None:
         around, nodes = self._around, self.pods.nodes
