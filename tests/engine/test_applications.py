@@ -10,6 +10,7 @@ from dnspath.scenario.workload import Name
 from tests.engine.pacing import pace
 from tests.support.runs import healthy
 from tests.support.server import Server, reply
+from tests.support.tools import wait_until
 
 
 def dropping(number):
@@ -130,3 +131,15 @@ def test_bad_replies_are_counted_and_crash_nothing(profile):
     assert len(done.lookups) == 100
     assert done.loop.ignored_replies > 0
     assert {lookup.outcome for lookup in done.lookups} >= {"answer", "nxdomain"}
+
+
+def test_a_reply_after_the_timeout_ends_a_stalled_lookup_that_counts_once():
+    def behave(query):
+        time.sleep(1.3 * (len(server.queries) == 1))
+        return healthy(query)
+
+    with Server(behave) as server:
+        (lookup,) = pace(["web"], rate=2, arrivals="even").lookups
+        wait_until(lambda: len(server.queries) == lookup.queries)
+    assert (lookup.outcome, lookup.stalled, lookup.queries, lookup.retransmits) == ("answer", True, 4, 2)
+    assert lookup.latency_us >= 1_300_000

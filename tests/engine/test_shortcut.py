@@ -21,6 +21,7 @@ def with_other_id(query):
 
 MISHAPS = {
     "silence": lambda query: None,
+    "slow": lambda query: time.sleep(0.6) or healthy(query),
     "servfail": lambda query: reply(query, rcode="SERVFAIL"),
     "refused": lambda query: reply(query, rcode="REFUSED"),
     "truncated": lambda query: reply(query, truncated=True),
