@@ -33,6 +33,7 @@ def results(_):
 
 REQUIRED = {"sockets": load.sockets, "reuse": load.reuse, "offered": load.offered}
 ROWS = REQUIRED | {
+    "profiles": load.profiles,
     "latency": load.latency,
     "capture": load.capture,
     "memory": load.memory,

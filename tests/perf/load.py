@@ -22,8 +22,8 @@ def medians(*measurements):
     return [median(column) for column in zip(*in_turn(*measurements), strict=True)]
 
 
-def flat_out(rig, *arguments):
-    figures, _ = rig.run("--rate", "max", "--duration", SECONDS, "--no-capture", *arguments)
+def flat_out(rig, *arguments, name=NAME):
+    figures, _ = rig.run("--rate", "max", "--duration", SECONDS, "--no-capture", *arguments, name=name)
     assert figures["valid"], figures["problems"]
     assert not figures["failed"]
     return figures["rate"]["achieved"]
@@ -56,6 +56,15 @@ def sockets(rig):
     rounds = new_socket_rounds(rig)
     yield ratio_row("new sockets: lookups/s against glibc threads", [(ours, glibc) for ours, glibc, _ in rounds], 1.2)
     yield ratio_row("new sockets: lookups/s against a bare C loop", [(ours, bare) for ours, _, bare in rounds], 0.75)
+
+
+def profiles(rig):
+    """No target: these always run their state machines, and users need to know what that costs."""
+    glibc = rig.compile("glibc_threads")
+    for profile in ("musl", "go"):
+        ours = functools.partial(flat_out, rig, "--profile", profile, name="{unique}.example.com")  # Go merges twins
+        pairs = in_turn(ours, lambda: float(rig.peer(glibc, NAME, SECONDS)))
+        yield *ratio_row(f"{profile}: lookups/s against glibc threads", pairs, 0)[:2], "no target", True
 
 
 def reuse(rig):

@@ -68,10 +68,10 @@ class Rig:
             command, preexec_fn=pinned(GENERATOR_CORE), capture_output=True, text=True, check=True
         ).stdout
 
-    def run(self, *arguments):
+    def run(self, *arguments, name=NAME):
         """An ordinary `dnspath run`, with its observers moved to the responder's core. Gives its summary and itself."""
         shutil.rmtree(out := self.folder / "out", ignore_errors=True)
-        command = [*DNSPATH, "run", "--nameserver", self.nameserver, "--name", NAME, "--out", out, *arguments]
+        command = [*DNSPATH, "run", "--nameserver", self.nameserver, "--name", name, "--out", out, *arguments]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(list(map(str, command)), preexec_fn=pinned(GENERATOR_CORE), **quiet) as process:
             while process.poll() is None and not any(
