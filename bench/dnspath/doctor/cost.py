@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from dnspath.doctor.finding import Finding, Severity, counted
 from dnspath.doctor.patient import Patient
+from dnspath.linux import UDP_ENTRY_LIFE_S
 from dnspath.observe.table import conntrack_fill, read_fill
 from dnspath.resolver.stub import Stub
 from dnspath.units import format_share
 
 EXAMPLE_NAME = "api.example.com"
 _KUBE_PROXY_FLOOR = 131_072
-_UDP_TIMEOUT_S = 30
 _TCP_TIME_WAIT_S = 120
 _UDP_TIMEOUT_SETTING = Path("/proc/sys/net/netfilter/nf_conntrack_udp_timeout")
 _NEARLY_FULL = 0.8
@@ -70,12 +70,12 @@ class Table(NamedTuple):
 def read_table(given_limit: int | None) -> Table:
     """A given limit describes another machine, so nothing is read from this one."""
     if given_limit:
-        return Table(given_limit, "as given", None, _UDP_TIMEOUT_S)
+        return Table(given_limit, "as given", None, UDP_ENTRY_LIFE_S)
     if fill := conntrack_fill():
         return Table(fill[1], "this machine's", fill[0], int(_UDP_TIMEOUT_SETTING.read_text()))
     if (fill := read_fill()) and fill[1]:
-        return Table(fill[1], "this machine's", None, _UDP_TIMEOUT_S)
-    return Table(_KUBE_PROXY_FLOOR, "assumed, as kube-proxy's least; give --conntrack-max", None, _UDP_TIMEOUT_S)
+        return Table(fill[1], "this machine's", None, UDP_ENTRY_LIFE_S)
+    return Table(_KUBE_PROXY_FLOOR, "assumed, as kube-proxy's least; give --conntrack-max", None, UDP_ENTRY_LIFE_S)
 
 
 def headroom(patient: Patient, name: str, rate: float, table: Table) -> Iterator[Finding]:
