@@ -1,5 +1,10 @@
 """The errors that reach a user as one message and an exit code."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
 
 class DnspathError(Exception):
     """Something that the user can mend. The message says what happened and what to do."""
@@ -15,3 +20,10 @@ class InputError(DnspathError):
 
 class HarnessError(DnspathError):
     """The measurement could not be made here: no namespaces, a server that will not start, a full disk."""
+
+
+def parse_flag(flag: str, parse: Callable[[str], Value], text: str) -> Value:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None

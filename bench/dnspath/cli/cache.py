@@ -3,8 +3,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from dnspath.cli.common import new_app, parse_flag
-from dnspath.errors import InputError
+from dnspath.cli.common import new_app
+from dnspath.errors import InputError, parse_flag
 
 app = new_app()
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from dnspath.cli import flags
-from dnspath.cli.common import new_app, parse_flag
-from dnspath.errors import InputError
+from dnspath.cli.common import new_app
+from dnspath.errors import InputError, parse_flag
 
 if TYPE_CHECKING:
     from dnspath.analysis.capacity import Limits, Search

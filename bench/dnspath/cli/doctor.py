@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dnspath.cli.common import new_app, parse_flag, say
-from dnspath.errors import InputError
+from dnspath.cli.common import new_app, say
+from dnspath.errors import InputError, parse_flag
 
 if TYPE_CHECKING:
     from dnspath.scenario.pod import Pod

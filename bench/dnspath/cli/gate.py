@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from dnspath.cli.common import new_app, parse_flag, say
-from dnspath.errors import InputError
+from dnspath.cli.common import new_app, say
+from dnspath.errors import InputError, parse_flag
 from dnspath.units import format_share, parse_duration_s, parse_share
 
 app = new_app()

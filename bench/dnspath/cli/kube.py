@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from dnspath.cli import flags
-from dnspath.cli.common import new_app, parse_flag, say
-from dnspath.errors import InputError
+from dnspath.cli.common import new_app, say
+from dnspath.errors import InputError, parse_flag
 from dnspath.units import parse_duration_s, parse_share
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dnspath.cli import flags
-from dnspath.cli.common import new_app, parse_flag, say
-from dnspath.errors import InputError
+from dnspath.cli.common import new_app, say
+from dnspath.errors import InputError, parse_flag
 from dnspath.units import parse_duration_s
 
 if TYPE_CHECKING:

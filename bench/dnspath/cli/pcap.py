@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from dnspath.cli.common import new_app, parse_flag
-from dnspath.errors import InputError
+from dnspath.cli.common import new_app
+from dnspath.errors import InputError, parse_flag
 from dnspath.units import format_ms, parse_duration_s
 
 app = new_app()

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dnspath.cli import flags
-from dnspath.cli.common import new_app, parse_flag, say
-from dnspath.errors import InputError
+from dnspath.cli.common import new_app, say
+from dnspath.errors import InputError, parse_flag
 
 if TYPE_CHECKING:
     from dnspath.engine.trace import Trace

@@ -1,5 +1,6 @@
 from dnspath.cli import flags
-from dnspath.cli.common import new_app, parse_flag, say
+from dnspath.cli.common import new_app, say
+from dnspath.errors import parse_flag
 
 app = new_app()
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from dnspath.engine.plan import LoadPlan, OwnTarget
 from dnspath.engine.target import parse_nameservers, read_resolv_conf
-from dnspath.errors import InputError
+from dnspath.errors import InputError, parse_flag
 from dnspath.scenario.fields import check_label
 from dnspath.scenario.model import RunSpec
 from dnspath.scenario.overrides import scenario_from_flags
@@ -135,18 +135,15 @@ def read_settings(options: argparse.Namespace, user_classes: Sequence[type]) -> 
     return Settings(
         LoadPlan(spec=spec, resolv_conf=resolv_conf, nameservers=nameservers),
         out=Path(flags["out"]) if flags["out"] else None,
-        limits={key: _parse(key, parse, flags[key]) for key, parse in _LIMITS.items() if flags[key]},
+        limits={
+            key: parse_flag(f"--{key.replace('_', '-')}", parse, flags[key])
+            for key, parse in _LIMITS.items()
+            if flags[key]
+        },
         seal=flags["seal"] != "0",
         observe=flags["observe"] != "0",
         notes=notes if scheduled else (),
     )
-
-
-def _parse(key: str, parse: Any, text: str) -> Any:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise InputError(f"--{key.replace('_', '-')}: {error}") from None
 
 
 def _spec_from_flags(flags: dict[str, Any]) -> tuple[RunSpec, tuple[str, ...]]:
@@ -154,7 +151,7 @@ def _spec_from_flags(flags: dict[str, Any]) -> tuple[RunSpec, tuple[str, ...]]:
     cells = list(scenario.cells())
     if len(cells) > 1:
         raise InputError(f"{flags['scenario']} has a sweep, and Locust makes one run; use `dnspath run`, or remove it")
-    return scenario.run_spec(_parse("label", check_label, flags["label"] or "run"), cells[0], 1), notes
+    return scenario.run_spec(parse_flag("--label", check_label, flags["label"] or "run"), cells[0], 1), notes
 
 
 def _read_spec(path: Path) -> RunSpec:
