@@ -38,7 +38,8 @@ int main(int argc, char **argv) {
         int count = epoll_wait(epoll, events, 256, 100);
         for (int i = 0; i < count; i++) {
             int fd = events[i].data.fd;
-            if (recv(fd, buffer, sizeof buffer, 0) > 0 && ++replies[fd] == 2) close(fd), in_flight--, lookups++;
+            while (replies[fd] < 2 && recv(fd, buffer, sizeof buffer, 0) > 0) replies[fd]++;
+            if (replies[fd] == 2) close(fd), in_flight--, lookups++;
         }
     }
     printf("%.0f\n", lookups / (now_s() - start_s));
