@@ -112,6 +112,33 @@ def test_locusts_host_is_the_nameserver(tmp_path):
     assert len(server.queries) == 40
 
 
+def test_a_classs_host_is_too_and_a_busy_user_beside_it_does_not_stop_the_load(tmp_path):
+    (file := tmp_path / "busy.py").write_text(
+        f"""
+from locust import task
+from dnspath import DnsUser
+
+class Scheduled(DnsUser):
+    host = "{SERVER}"
+
+class NeverWaits(DnsUser):
+    @task
+    def compute(self):
+        sum(range(100_000))
+"""
+    )
+
+    def pause_so_that_many_replies_come_together(query):
+        time.sleep(0.4 * (len(server.queries) == 21))
+        return healthy(query)
+
+    with Server(pause_so_that_many_replies_come_together) as server:
+        locust(tmp_path, "-u", 2, file=file, resolv_conf="", name="api.example.com", rate=200, duration=1)
+    figures, _ = only_run(tmp_path)
+    assert (figures["complete"], figures["lookups"] + sum(figures["not_started"].values())) == (True, 200)
+    assert figures["queries"] == len(server.queries) > 0
+
+
 def test_a_users_own_locustfile_and_listener(tmp_path):
     (tmp_path / "mine.py").write_text(
         """

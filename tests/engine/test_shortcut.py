@@ -3,6 +3,8 @@
 import collections
 import os
 import random
+import socket
+import subprocess
 import time
 
 import numpy as np
@@ -10,9 +12,11 @@ import pytest
 
 from dnspath.engine.applications import Applications
 from dnspath.engine.loop import MAX_EVENTS
+from dnspath.engine.sockets import Sockets
 from tests.engine.pacing import pace
 from tests.support.runs import RECORDS, RESOLV_CONF, healthy
 from tests.support.server import Server, reply
+from tests.support.tools import need
 
 
 def with_other_id(query):
@@ -185,3 +189,41 @@ def test_no_descriptor_outlives_the_load(reuse_sockets):
         done = pace(["api.example.com"], rate=400, arrivals="bursts", burst=10, reuse_sockets=reuse_sockets)
         assert len(done.lookups) > 100
         assert len(os.listdir("/proc/self/fd")) <= len(before)
+
+
+@pytest.mark.parametrize("healthy_lookups", [0, 5], ids=["machine", "fast path"])
+def test_an_icmp_error_for_one_of_a_pair_fails_the_lookup_at_once_as_in_glibc(healthy_lookups):
+    """The second send takes the error from the socket, and only its error queue still has it."""
+    rules = """add table ip pair; add chain ip pair in { type filter hook input priority 0; }
+        add rule ip pair in udp dport 53 @th,296,16 1 reject; add rule ip pair in udp dport 53 drop"""
+
+    def reject_a_and_drop_aaaa(left):
+        if left == 1:
+            subprocess.run([need("nft"), rules], check=True)
+
+    def prepare(pacer):
+        one_at_a_time(pacer, healthy_lookups + 1, reject_a_and_drop_aaaa)
+
+    try:
+        with Server(healthy):
+            last = pace(["api.example.com."], prepare=prepare, duration=0.01).lookups[-1]
+        began_s = time.monotonic()
+        with pytest.raises(socket.gaierror):
+            socket.getaddrinfo("api.example.com.", None)
+        assert time.monotonic() - began_s < 5  # so the real library waited out no timeout either
+    finally:
+        subprocess.run([need("nft"), "delete table ip pair"], check=True)
+    assert (last.outcome, last.stalled) == ("unreachable", False)
+
+
+def test_a_search_step_gives_up_its_port_before_the_next_takes_one(monkeypatch):
+    open_before, connect_many = [], Sockets.connect_many
+
+    def counting(*arguments):
+        open_before.append(len(os.listdir("/proc/self/fd")))
+        return connect_many(*arguments)
+
+    monkeypatch.setattr(Sockets, "connect_many", counting)
+    with Server(healthy):
+        pace(["api.example.com"], prepare=lambda pacer: one_at_a_time(pacer, 10), duration=0.01)
+    assert (len(open_before) > 10, len(set(open_before))) == (True, 1)

@@ -62,8 +62,8 @@ class Channel:
         try:
             data, sender = self.sock.recvfrom(_LARGEST_MESSAGE)
         except BlockingIOError:
-            clear_error_queue(self.sock)
-            return []
+            # An error that a send took is still queued, and glibc's poll sees it there.
+            return [Broken(self.number, number)] if (number := clear_error_queue(self.sock)) else []
         except OSError as error:
             clear_error_queue(self.sock)
             return [Broken(self.number, error.errno or 0)]

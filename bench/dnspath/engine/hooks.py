@@ -46,6 +46,7 @@ class Session:
         self._began_s = 0.0
         self._interrupts = 0
         self._summary = ""
+        options.take_host_from_classes(self._options, environment.user_classes)
         self._own_target = options.own_target(self._options, environment.user_classes)
         self._given_run_time = self._options.run_time
         self._settings_at_start: dict[str, Any] = {}
@@ -94,13 +95,16 @@ class Session:
     def _on_test_start(self, **_: Any) -> None:
         """Locust spawns its users when this returns."""
         self._began_s, self._coordinator = gevent.get_hub().loop.now(), None
-        self._settings_at_start = options.flags_of(self._options)
+        self._settings_at_start = self._fields()
         self._conducting = gevent.spawn(self._conduct)
         while not self._conducting.dead and not (self._coordinator and self._coordinator.going.is_set()):
             gevent.sleep(0.005)
 
+    def _fields(self) -> dict[str, Any]:
+        return options.flags_of(self._options) | {"host": self._options.host or ""}
+
     def _warn_of_edits(self, **_: Any) -> None:
-        if options.flags_of(self._options) != self._settings_at_start:
+        if self._fields() != self._settings_at_start:
             logger.warning("A run keeps the settings that it began with; stop the test and start it again")
 
     def _forget_run_time(self, **_: Any) -> None:

@@ -87,12 +87,25 @@ def flags_of(options: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(options, f"dnspath_{key}", "") for key in _IN_WEB_UI | _ELSEWHERE | _SWITCHES}
 
 
+def _all_make_lookups(user_classes: Sequence[type]) -> bool:
+    return all(hasattr(kind, "follows_schedule") for kind in user_classes)
+
+
+def take_host_from_classes(options: argparse.Namespace, user_classes: Sequence[Any]) -> None:
+    """As elsewhere in Locust, a class's `host` is the default."""
+    hosts = {kind.host for kind in user_classes if kind.host and _all_make_lookups([kind])}
+    if hosts and not (options.host or flags_of(options)["nameserver"]):
+        if len(hosts) > 1 or not _all_make_lookups(user_classes):
+            raise InputError("a DnsUser's host cannot be its own, since a run has one target; use --nameserver")
+        (options.host,) = hosts
+
+
 def own_target(options: argparse.Namespace, user_classes: Sequence[type]) -> OwnTarget:
     """Locust's host is the nameserver too, unless users of another kind may be what it is meant for."""
     flags = flags_of(options)
     text = read_resolv_conf(Path(flags["resolv_conf"])) if flags["resolv_conf"] else None
     nameservers = parse_nameservers([flags["nameserver"]])
-    if options.host and all(hasattr(kind, "follows_schedule") for kind in user_classes):
+    if options.host and _all_make_lookups(user_classes):
         try:
             hosts = parse_nameservers([options.host])
         except InputError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _socket
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 from dnspath.engine.lookup import Lookup
 from dnspath.engine.loop import SocketLoop
@@ -25,10 +26,10 @@ class Share:
     def fileno(self) -> int:
         return self._descriptor
 
-    def recvfrom(self, *_: int) -> bytes:
+    def recvfrom(self, *_: int) -> NoReturn:
         raise BlockingIOError
 
-    recv = recvfrom
+    recvmsg = recvfrom
 
     def close(self) -> None:
         self._owner.release(self._ids)
@@ -60,7 +61,8 @@ class SharedSocket:
             while len(arrivals) <= len(self._shares):
                 arrivals.append(self.sock.recv(65535))
         except BlockingIOError:
-            pass
+            if number := clear_error_queue(self.sock):
+                arrivals.append(number)
         except OSError as error:
             clear_error_queue(self.sock)
             arrivals.append(error.errno or 0)

@@ -124,19 +124,21 @@ class Shortcut:
                 step.ready[application.pod].append(descriptor)
             else:
                 spent.append(descriptor)
+        for descriptor in spent:  # first, as glibc does, so that a lookup never holds two ports
+            close(descriptor)
         if going_on:
             self.launch(going_on, len(going_on))
-        for descriptor in spent:
-            close(descriptor)
 
     def _pause(self, descriptor: int, first: bytes | None, error: OSError) -> None:
         """Reading stopped short: usually only because the second reply has not come yet."""
         step, ids, *_ = self.flights[descriptor]
-        if first is not None:
-            self._halves.setdefault(descriptor, (monotonic(), first))
+        expected = False  # a socket that woke with nothing to read holds an error, which the machine will find
+        if first is not None and descriptor not in self._halves:
+            self._halves[descriptor] = (monotonic(), first)
+            expected = self.courses.follow(step, ids, first, None) is not None
         if not isinstance(error, BlockingIOError):
             self._release(descriptor, error)
-        elif first is not None and not self.courses.follow(step, ids, first, None):
+        elif not expected:
             self._release(descriptor)
 
     def sweep(self, sent_before_s: float, most: int | None = None) -> bool:

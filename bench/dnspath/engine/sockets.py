@@ -158,11 +158,14 @@ def socket_address(server: str) -> tuple[Any, ...]:
         return address, PORT
 
 
-def clear_error_queue(sock: _socket.socket) -> None:
-    """With IP_RECVERR, epoll reports the socket until this is done."""
+def clear_error_queue(sock: _socket.socket) -> int:
+    """With IP_RECVERR, epoll reports the socket until this is done. Returns the errno that was queued, or 0."""
+    number = 0
     with contextlib.suppress(OSError):
         while True:
-            sock.recv(1, socket.MSG_ERRQUEUE)
+            for _, _, details in sock.recvmsg(1, 256, socket.MSG_ERRQUEUE)[1]:
+                number = int.from_bytes(details[:4], sys.byteorder)
+    return number
 
 
 def dropped_datagrams(sock: _socket.socket) -> int:

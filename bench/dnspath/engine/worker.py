@@ -42,7 +42,8 @@ class Load:
         self._tally = Tally(self.index, plan.spec.load.warmup_s)
         self.pacer = Pacer(plan.spec, target, self._loop, self._tally, self.index, order["workers"])
         self._watcher = gevent.get_hub().loop.io(self._loop.sockets.epoll.fileno(), _READ)
-        self._spinner, self._spin_until_s = gevent.get_hub().loop.idle(), 0.0
+        # At a lower priority it would never run while other users keep gevent busy.
+        self._spinner, self._spin_until_s = gevent.get_hub().loop.idle(priority=gevent.get_hub().loop.MAXPRI), 0.0
         self._drained = Event()
         self._crash: str | None = None
         self.has_tasks = False  # their lookups are never due, so no lag shows when the loop is held up
