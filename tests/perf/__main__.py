@@ -33,7 +33,7 @@ def results(_):
 
 REQUIRED = {"sockets": load.sockets, "reuse": load.reuse, "offered": load.offered}
 ROWS = REQUIRED | {
-    "profiles": load.profiles,
+    "slower": load.slower_paths,
     "latency": load.latency,
     "capture": load.capture,
     "memory": load.memory,
@@ -55,7 +55,7 @@ def main():
         for name in options.rows or ROWS:
             try:
                 for what, figure, target, held in ROWS[name](setup):
-                    print(f"{'ok  ' if held else 'MISS'}  {what:<50}  {figure}  [{target}]", flush=True)
+                    print(f"{'ok  ' if held else 'MISS'}  {what:<54}  {figure}  [{target}]", flush=True)
                     missed |= name in REQUIRED and not held
             except Missing as error:
                 print(f"      {name}: not measured, since {error}", flush=True)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 from scapy.utils import RawPcapReader
@@ -31,40 +31,56 @@ def flat_out(rig, *arguments, name=NAME):
 
 @functools.cache
 def new_socket_rounds(rig):
-    """Ours, glibc's and the C loop's. That last runs just before and just after ours, since the machine drifts."""
+    """Ours, glibc's and two C loops'. The close rival alternates with ours, since the machine's speed jumps."""
     glibc, bare = rig.compile("glibc_threads"), rig.compile("bare_loop")
 
-    def half_of_bare():
-        return float(rig.peer(bare, rig.nameserver, SECONDS / 2)) / 2
+    def ours():
+        return flat_out(rig)
 
-    rounds = in_turn(half_of_bare, lambda: flat_out(rig), half_of_bare, lambda: float(rig.peer(glibc, NAME, SECONDS)))
-    return [(ours, threads, before + after) for before, ours, after, threads in rounds]
+    def c_loop(kind="waves"):
+        return float(rig.peer(bare, kind, rig.nameserver, SECONDS))
+
+    def one_round():
+        rates = [measure() for measure in (c_loop, ours, c_loop, ours, c_loop)]
+        others = {"epoll": c_loop("epoll"), "glibc": float(rig.peer(glibc, NAME, SECONDS))}
+        return {"ours": mean(rates[1::2]), "waves": mean(rates[::2]), **others}
+
+    return [one_round() for _ in range(ROUNDS)]
 
 
 def highest_rate(rig):
-    return median(ours for ours, *_ in new_socket_rounds(rig))
+    return median(rates["ours"] for rates in new_socket_rounds(rig))
 
 
-def ratio_row(what, pairs, least):
+def ratio_row(what, pairs, least=0):
     ratios = sorted(ours / theirs for ours, theirs in pairs)
     ours, theirs = map(median, zip(*pairs, strict=True))
     figure = f"{median(ratios):.2f}x, from {ratios[0]:.2f} to {ratios[-1]:.2f} ({ours:,.0f} against {theirs:,.0f})"
-    return what, figure, f">= {least}x", median(ratios) >= least
+    return what, figure, f">= {least}x" if least else "no target", median(ratios) >= least
 
 
 def sockets(rig):
-    rounds = new_socket_rounds(rig)
-    yield ratio_row("new sockets: lookups/s against glibc threads", [(ours, glibc) for ours, glibc, _ in rounds], 1.2)
-    yield ratio_row("new sockets: lookups/s against a bare C loop", [(ours, bare) for ours, _, bare in rounds], 0.75)
+    for peer, name, least in (
+        ("glibc", "glibc threads", 1.2),
+        ("waves", "C, with the same calls", 0.75),
+        ("epoll", "C, with epoll", 0),
+    ):
+        pairs = [(rates["ours"], rates[peer]) for rates in new_socket_rounds(rig)]
+        yield ratio_row(f"new sockets: lookups/s against {name}", pairs, least)
 
 
-def profiles(rig):
-    """No target: these always run their state machines, and users need to know what that costs."""
-    glibc = rig.compile("glibc_threads")
+def slower_paths(rig):
+    """No target: users need to know what a lookup costs that cannot go in a wave."""
+    glibc, search = rig.compile("glibc_threads"), "shop.svc.cluster.local svc.cluster.local cluster.local"
+    pairs = in_turn(
+        lambda: flat_out(rig, "--search", search, "--ndots", 5),
+        lambda: float(rig.peer("env", f"LOCALDOMAIN={search}", "RES_OPTIONS=ndots:5", glibc, NAME, SECONDS)),
+    )
+    yield ratio_row("four search steps: lookups/s against glibc threads", pairs)
     for profile in ("musl", "go"):
         ours = functools.partial(flat_out, rig, "--profile", profile, name="{unique}.example.com")  # Go merges twins
         pairs = in_turn(ours, lambda: float(rig.peer(glibc, NAME, SECONDS)))
-        yield *ratio_row(f"{profile}: lookups/s against glibc threads", pairs, 0)[:2], "no target", True
+        yield ratio_row(f"{profile}: lookups/s against glibc threads", pairs)
 
 
 def reuse(rig):

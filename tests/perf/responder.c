@@ -1,4 +1,4 @@
-/* The benchmarks' server: one A or AAAA record for any name, as cheaply as a server can give it. */
+/* The benchmarks' server: NXDOMAIN under .local, and one A or AAAA record for any other name, at the least cost. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <stdio.h>
@@ -36,6 +36,7 @@ int main(int argc, char **argv) {
             memcpy(message + 2, "\x85\x80\0\1\0\1\0\0\0\0", 10);
             memcpy(message + end, record, 12 + length);
             vectors[i].iov_len = end + 12 + length;
+            if (!memcmp(message + end - 11, "\5local", 6)) message[3] |= 3, message[7] = 0, vectors[i].iov_len = end;
         }
         if (count > 0) sendmmsg(server, messages, count, 0);
     }

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dnspath.engine import arrivals, waves
 from dnspath.engine.applications import Applications
+from dnspath.engine.fresh_waves import FreshWaves
 from dnspath.engine.loop import MAX_EVENTS, SWEEP_S, SocketLoop
 from dnspath.engine.mix import entries
 from dnspath.engine.sockets import Alarm
@@ -21,7 +22,7 @@ from dnspath.scenario.model import RunSpec
 
 _STARTING_S = 0.0002  # in each turn: replies wait while lookups start, and that wait would pass for latency
 _STARTING_WHEN_BEHIND_S = 0.001
-_MOST_STARTS = waves.LARGEST
+_MOST_STARTS = 64
 _BEHIND_S = 0.002
 _LATEST_START_S = 1.0  # later than this, a lookup is skipped, so that a pause here is not followed by a flood
 _END_GRACE_S = 0.1
@@ -29,6 +30,7 @@ _LATE_SWEEP_S = 0.01
 _HOLD_S = 0.5  # how long the fast path waits for a reply: half of glibc's shortest timeout
 _HANDED_OVER_PER_TURN = _MOST_STARTS + 1  # more than can start in one, so that none is left waiting past its timeout
 _WINDOW = 96  # lookups in flight at `--rate max`, beside those stalling; a default receive buffer holds their queries
+_LONGEST_TURN_S = 0.008  # at `--rate max`
 _NEVER = float("inf")
 
 
@@ -51,6 +53,7 @@ class Pacer:
         loop.on_readable(self._alarm.descriptor, lambda: None)
         self._start_s = self._sweep_s = 0.0
         self._start_cost_s = _STARTING_S  # of one lookup, in the latest turn
+        self._ramp = 1
         self._drain_s = spec.load.drain_s
         self._flat_out: Iterator[NDArray[np.int64]] | None = None
         self._chunks: Iterator[arrivals.Arrivals] = iter(())
@@ -141,7 +144,7 @@ class Pacer:
         return self._due_s[self.starter.position] if self._due_s else _NEVER
 
     def _most_starts(self, *, behind: bool) -> int:
-        if behind and self.starter.makes_waves:
+        if behind and self._waves and self._waves.usable:
             return _MOST_STARTS
         return min(_MOST_STARTS, 1 + int((_STARTING_WHEN_BEHIND_S if behind else _STARTING_S) / self._start_cost_s))
 
@@ -151,19 +154,22 @@ class Pacer:
         if now_s < self._start_s:
             return self._start_s
         strained = self.applications.is_strained()
-        if self.starter.makes_waves:
-            count = waves.LARGEST if self.starter.busy() <= waves.LARGEST else 0
+        busy = self.starter.busy()
+        if self._waves and self._waves.usable:
+            count = self._waves.size(busy)
         else:
-            count = (
-                _WINDOW - busy if (busy := self.starter.busy()) <= _WINDOW // 2 else 0
-            )  # each start has a fixed cost
+            count = _WINDOW - busy if busy <= _WINDOW // 2 else 0  # each start has a fixed cost
         if strained:
             count = 1  # so that what ran out is counted
         if not count:
             return self.end_s
+        self._ramp = min(2 * self._ramp, waves.LARGEST)  # so that few start before the fast path has learned
+        count = min(count, self._ramp)
         if count > self.starter.left:
             self.starter.queue(next(chunks))
         self.starter.start([now_s] * count, strained=strained)
+        if isinstance(self._waves, FreshWaves) and not strained:
+            self.starter.repeat_waves(self._waves, min(now_s + _LONGEST_TURN_S, self.end_s))
         return now_s + SWEEP_S if strained else now_s
 
     @property

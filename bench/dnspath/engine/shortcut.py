@@ -10,8 +10,10 @@ from __future__ import annotations
 import _socket
 import itertools
 from collections.abc import Callable, Iterable
+from errno import EAGAIN
 from operator import itemgetter
 from posix import close, read, write  # not from os, whose close gevent replaces with a slow, deferred one
+from select import EPOLLIN
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -67,16 +69,43 @@ class Shortcut:
             try:
                 write(descriptor, first)
             except OSError as error:
-                self._release(descriptor, error, sent=0)
+                self.finish_sending(descriptor, 0, error.errno or 0)
                 continue
+            if second:
+                try:
+                    write(descriptor, second)
+                except OSError as error:
+                    self.finish_sending(descriptor, 1, error.errno or 0)
+
+    def take_in(self, descriptor: int, flight: Flight, sent_s: float) -> bool:
+        """A lookup that began in a wave. False if this machine has no room for it, and so it was dropped."""
+        try:
+            self._loop.sockets.epoll.register(descriptor, EPOLLIN)
+        except OSError:
+            close(descriptor)
+            self._tally.skip("descriptors", flight[2])
+            return False
+        self.flights[descriptor], self._sent_s[descriptor] = flight, sent_s
+        return True
+
+    def finish_sending(self, descriptor: int, sent: int, number: int) -> None:
+        """After `sent` queries, one met the error `number`. As in Lookup.send, a second query gets another try."""
+        step, ids, *_ = self.flights[descriptor]
+        if sent and step.second:
             try:
-                if second:
-                    try:
-                        write(descriptor, second)
-                    except OSError:
-                        write(descriptor, second)  # as in Lookup.send
+                write(descriptor, ids[1] + step.second)
             except OSError as error:
-                self._release(descriptor, error, sent=1)
+                number = error.errno or 0
+            else:
+                return
+        self._release(descriptor, number, sent)
+
+    def finish_reading(self, descriptor: int, replies: list[bytes], now_s: float) -> None:
+        """Acts on what a wave had read of a lookup's replies."""
+        if len(replies) == 1 + bool(self.flights[descriptor][0].second):
+            self._judge([(descriptor, replies[0], replies[1] if replies[1:] else None, now_s)])
+        elif replies:
+            self._pause(descriptor, replies[0], EAGAIN)
 
     def serve(self, events: Iterable[tuple[int, int]]) -> None:
         flights, halves = self.flights, self._halves
@@ -91,7 +120,7 @@ class Shortcut:
                 first = halves[descriptor][1] if descriptor in halves else read(descriptor, 65535)
                 second = read(descriptor, 65535) if flight[0].second else None
             except OSError as error:
-                self._pause(descriptor, first, error)
+                self._pause(descriptor, first, error.errno or 0)
             else:
                 answered.append((descriptor, first, second, monotonic()))
         if answered:
@@ -129,15 +158,15 @@ class Shortcut:
         if going_on:
             self.launch(going_on, len(going_on))
 
-    def _pause(self, descriptor: int, first: bytes | None, error: OSError) -> None:
+    def _pause(self, descriptor: int, first: bytes | None, number: int) -> None:
         """Reading stopped short: usually only because the second reply has not come yet."""
         step, ids, *_ = self.flights[descriptor]
         expected = False  # a socket that woke with nothing to read holds an error, which the machine will find
         if first is not None and descriptor not in self._halves:
             self._halves[descriptor] = (monotonic(), first)
             expected = self.courses.follow(step, ids, first, None) is not None
-        if not isinstance(error, BlockingIOError):
-            self._release(descriptor, error)
+        if number != EAGAIN:
+            self._release(descriptor, number)
         elif not expected:
             self._release(descriptor)
 
@@ -159,14 +188,14 @@ class Shortcut:
             else:
                 self._tally.rows += pack_row(due_s, past[0][2], end_s, application.number, kind)
 
-    def _release(self, descriptor: int, error: OSError | None = None, sent: int | None = None) -> None:
-        """Gives up a step under way. `sent` is how many of its queries left, if not all."""
+    def _release(self, descriptor: int, number: int | None = None, sent: int | None = None) -> None:
+        """Gives up a step under way. `number` is its errno, and `sent` how many of its queries left, if not all."""
         step, ids, due_s, application, past = self.flights.pop(descriptor)
         sock = adopt(descriptor)
         events: Events = (self._halves.pop(descriptor),) if descriptor in self._halves else ()
-        if error is not None:
+        if number is not None:
             clear_error_queue(sock)
-            events += ((monotonic(), error.errno),)
+            events += ((monotonic(), number),)
         self._give_up(step, due_s, application, (*past, (step, ids, self._sent_s[descriptor], events)), sock, sent)
 
     def _give_up(

@@ -106,8 +106,11 @@ class Sockets:
             raise
         return sock
 
-    def connect_many(self, pod: int, server: str, all_errors: bool, count: int) -> list[int]:
-        """Descriptors of connected UDP sockets, for the fast path. None at all if any cannot be made."""
+    def connect_many(self, pod: int, server: str, all_errors: bool, count: int, *, watched: bool = True) -> list[int]:
+        """Descriptors of connected UDP sockets, for the fast path. None at all if any cannot be made.
+
+        Unless `watched`, epoll knows nothing of them.
+        """
         if pod != self.current_pod:
             self.enter(pod)
         family, address, register = family_of(server), socket_address(server), self.epoll.register
@@ -119,7 +122,7 @@ class Sockets:
                     sock.setsockopt(level, option, value)
             for sock in made:
                 sock.connect(address)
-            for sock in made:
+            for sock in made if watched else ():
                 register(sock.fileno(), _READABLE)
             if made[-1].fileno() <= self.highest_descriptor:
                 return [sock.detach() for sock in made]

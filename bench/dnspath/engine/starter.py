@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from time import monotonic
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dnspath.engine.applications import Application, Applications, Request
+from dnspath.engine.fresh_waves import FreshWaves
 from dnspath.engine.loop import SocketLoop
 from dnspath.engine.mix import Entry
+from dnspath.engine.shared_waves import SharedWaves
 from dnspath.engine.tally import Tally
 from dnspath.engine.waves import LARGEST, SMALLEST, Waves
 
@@ -29,7 +32,8 @@ class Starter:
         worker: int,
         workers: int,
     ) -> None:
-        self.waves = Waves(loop, tally, applications, entries) if loop.reuse_sockets and not loop.sockets.pods else None
+        kind = SharedWaves if loop.reuse_sockets else FreshWaves
+        self.waves: Waves | None = None if loop.sockets.pods else kind(loop, tally, applications, entries)
         self._applications, self._loop = applications, loop
         self._entries = np.array(entries, object)
         self._numbers = itertools.count(worker, workers)
@@ -66,10 +70,6 @@ class Starter:
     def left(self) -> int:
         return len(self._chosen) - self.position
 
-    @property
-    def makes_waves(self) -> bool:
-        return self.waves is not None and self.waves.usable
-
     def busy(self) -> int:
         """Lookups in flight, but for those that are stalling."""
         others = self._applications.system_calls + (self.waves.in_flight if self.waves else 0)
@@ -92,6 +92,16 @@ class Starter:
                 self._applications.start(application, Request(entry, time_s, application.number))
         elif chosen:
             self._applications.shortcut.launch(starts, len(chosen))
+
+    def repeat_waves(self, sender: FreshWaves, until_s: float) -> None:
+        """Wave after wave while nothing else is in flight, which saves turns of the loop."""
+        while sender.in_flight and not self._applications.in_flight and self.left >= LARGEST and monotonic() < until_s:
+            sender.read()
+            choices = self._choices[self.position : self.position + LARGEST]
+            if self._applications.in_flight or not (sender.usable and sender.qualifies(choices).all()):
+                return
+            if sender.launch(choices, np.full(LARGEST, monotonic()), self._next_users(LARGEST)):
+                self.position += LARGEST
 
     def _start_wave(self, sender: Waves, choices: NDArray[np.int64], due_s: NDArray[np.float64]) -> Sequence[int]:
         """Returns the positions of the lookups that it left."""

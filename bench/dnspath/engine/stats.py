@@ -29,9 +29,8 @@ class Feed:
 
     def add(self, batch: Batch) -> None:
         """A request event costs as much as a fifth of a lookup, so it is fired only if something else listens."""
-        latency_ms = batch.rows["latency_us"] / 1000
         if len(self._environment.events.request._handlers) > 1:
-            self._fire_events(batch, latency_ms)
+            self._fire_events(batch)
             return
         stats = self._environment.stats
         kinds_of_row: dict[tuple[str, str, str | None], list[int]] = defaultdict(list)
@@ -40,9 +39,9 @@ class Feed:
         group_of_kind = np.empty(len(batch.kinds), np.int32)
         for group, numbers in enumerate(kinds_of_row.values()):
             group_of_kind[numbers] = group
-        groups = group_of_kind[batch.rows["kind"]]
+        groups, latency_us = group_of_kind.take(batch.rows["kind"]), batch.rows["latency_us"].copy()
         for group, (name, method, error) in enumerate(kinds_of_row):
-            entry = _entry(StatsEntry(stats, name, method), latency_ms[groups == group], failed=error is not None)
+            entry = _entry(StatsEntry(stats, name, method), latency_us[groups == group], failed=error is not None)
             stats.get(name, method).extend(entry)
             stats.total.extend(entry)
             if error:
@@ -52,7 +51,8 @@ class Feed:
                 record.occurred()
                 record.occurrences += entry.num_failures - 1
 
-    def _fire_events(self, batch: Batch, latency_ms: NDArray[np.float64]) -> None:
+    def _fire_events(self, batch: Batch) -> None:
+        latency_ms = batch.rows["latency_us"] / 1000
         rows = zip(batch.rows["kind"].tolist(), batch.rows["start_us"].tolist(), latency_ms.tolist(), strict=True)
         for number, start_us, response_time_ms in rows:
             kind = batch.kinds[number]
@@ -69,15 +69,18 @@ class Feed:
             )
 
 
-def _entry(entry: Any, latency_ms: NDArray[np.float64], *, failed: bool) -> Any:
-    now_s, count = time.time(), len(latency_ms)
+def _entry(entry: Any, latency_us: NDArray[np.int64], *, failed: bool) -> Any:
+    now_s, count = time.time(), len(latency_us)
+    distinct_us, times = np.unique(latency_us, return_counts=True)
+    latency_ms = distinct_us / 1000
     entry.num_requests = entry.num_reqs_per_sec[int(now_s)] = count
     if failed:
         entry.num_failures = entry.num_fail_per_sec[int(now_s)] = count
     entry.last_request_timestamp = now_s
-    entry.total_response_time = float(latency_ms.sum())
-    entry.min_response_time, entry.max_response_time = float(latency_ms.min()), float(latency_ms.max())
+    entry.total_response_time = int(latency_us.sum()) / 1000
+    entry.min_response_time, entry.max_response_time = float(latency_ms[0]), float(latency_ms[-1])
     unit = 10.0 ** (np.floor(np.log10(np.maximum(latency_ms, 0.001))) - 1)
-    for value, times in zip(*np.unique(np.rint(latency_ms / unit) * unit, return_counts=True), strict=True):
-        entry.response_times[bucket_ms(value)] += int(times)
+    buckets, bucket_of = np.unique(np.rint(latency_ms / unit) * unit, return_inverse=True)
+    for value, total in zip(buckets.tolist(), np.bincount(bucket_of, times).tolist(), strict=True):
+        entry.response_times[bucket_ms(value)] += int(total)
     return entry

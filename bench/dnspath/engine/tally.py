@@ -76,20 +76,21 @@ class Tally:
 
     def take(self) -> tuple[Batch, list[dict[str, Any]]]:
         """The lookups since the last call, and rows for the `queries` table."""
-        values = np.concatenate([np.frombuffer(bytes(self.rows)).reshape(-1, FIELDS), *self._blocks])
+        packed = np.frombuffer(bytes(self.rows)).reshape(-1, FIELDS).T
+        columns = np.concatenate([packed, *(block.T for block in self._blocks)], axis=1)
         self.rows.clear()
         self._blocks.clear()
-        due_us, start_us, end_us = np.rint((values[:, :3] - self._start_s) * 1e6).astype(np.int64).T
-        used, kind_of_row = np.unique(values[:, 4].astype(np.int32), return_inverse=True)
-        passing = list(self._passing_kinds)
-        kinds = [self._lasting_kinds[number] if number >= 0 else passing[-1 - number] for number in used.tolist()]
-        rows = np.empty(len(values), ROW)
-        rows["start_us"], rows["latency_us"], rows["lag_us"] = (
-            self._start_us + start_us,
-            end_us - start_us,
-            start_us - due_us,
-        )
-        rows["user"], rows["kind"] = values[:, 3], kind_of_row
+        times = columns[:3]
+        times -= self._start_s
+        times *= 1e6
+        due_us, start_us, end_us = np.rint(times, out=times).astype(np.int64)
+        every_kind = [*reversed(self._passing_kinds), *self._lasting_kinds]
+        numbers = columns[4].astype(np.intp) + len(self._passing_kinds)
+        used = np.bincount(numbers) > 0
+        kinds = [every_kind[number] for number in np.flatnonzero(used).tolist()]
+        rows = np.empty(len(numbers), ROW)
+        rows["start_us"], rows["latency_us"] = self._start_us + start_us, end_us - start_us
+        rows["lag_us"], rows["user"], rows["kind"] = start_us - due_us, columns[3], (used.cumsum() - 1).take(numbers)
         batch, queries = Batch(self._worker, self._batched, kinds, rows), self._queries
         self._batched += len(rows)
         self.recorded += int(np.count_nonzero(due_us >= self._warmup_us))
