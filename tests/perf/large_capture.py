@@ -1,16 +1,14 @@
 """`dnspath pcap` beside tshark on a million packets: `python -m tests.perf.large_capture`."""
 
 import json
-import os
 import random
 import re
 import statistics
 import struct
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
+from tests.perf.cost import cost
 from tests.perf.rig import program
 from tests.support.tools import DNSPATH
 
@@ -49,23 +47,12 @@ def write(path, packets):
                     add(20, _SERVICE, pod, (53, port), number + b"\x81\x80\0\1\0\1" + bytes(4) + question + _ANSWER)
 
 
-def cost(*command):
-    """Wall seconds, peak resident megabytes, and what it printed."""
-    started_s = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
-        printed = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-    assert child.returncode == 0, command
-    return time.perf_counter() - started_s, usage.ru_maxrss / 1024, printed
-
-
 def measure(packets=PACKETS, rounds=5):
     """For dnspath and for tshark, the median seconds and megabytes. tshark prints only its DNS statistics."""
     with tempfile.TemporaryDirectory() as folder:
         write(path := Path(folder, "large.pcap"), packets)
         commands = [*DNSPATH, "pcap", path, "--json"], [program("tshark"), "-n", "-q", "-z", "dns,tree", "-r", path]
-        ours, theirs = zip(*([cost(*command) for command in commands] for _ in range(rounds)), strict=True)
+        ours, theirs = zip(*([cost(command) for command in commands] for _ in range(rounds)), strict=True)
     found = json.loads(ours[0][2])
     counted = [int(re.search(rf"^ *{kind} +(\d+)", theirs[0][2], re.M)[1]) for kind in ("Query", "Response")]
     assert [found["queries"], found["responses"]] == counted

@@ -1,13 +1,12 @@
 """The time and memory of `summary` and `report` as results grow: `python -m tests.perf.large_results`."""
 
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from tests.perf.cost import cost
 from tests.support.tools import DNSPATH
 
 SIZES = (1_000_000, 10_000_000)
@@ -32,16 +31,6 @@ def write(folder, count):
     )
 
 
-def cost(command, folder):
-    """Wall seconds, and peak resident megabytes."""
-    started_s = time.perf_counter()
-    child = subprocess.Popen([*DNSPATH, command, folder], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    assert child.returncode == 0
-    return time.perf_counter() - started_s, usage.ru_maxrss * 1024 / 1e6
-
-
 def measure(repeats=5):
     """{command: {lookups: (median seconds, peak megabytes)}}"""
     figures = {"summary": {}, "report": {}}
@@ -50,7 +39,7 @@ def measure(repeats=5):
             # In a process of its own, since a child's peak memory starts at its parent's.
             subprocess.run([sys.executable, "-m", __spec__.name, folder, str(count)], check=True)
             for command, by_size in figures.items():
-                seconds, megabytes = zip(*(cost(command, folder) for _ in range(repeats)), strict=True)
+                seconds, megabytes = zip(*(cost([*DNSPATH, command, folder])[:2] for _ in range(repeats)), strict=True)
                 by_size[count] = statistics.median(seconds), max(megabytes)
     return figures
 
