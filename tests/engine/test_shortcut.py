@@ -71,7 +71,8 @@ def course(mishap, position, *, fast, monkeypatch, **load):
     monkeypatch.undo()
     assert len(done.lookups) == 40
     assert len(machine_runs) < 10 if fast else len(machine_runs) == 40
-    last, wire = done.lookups[-1], server.queries[39 * 8 :]
+    # The server has a thread for each transport, so only the order within each is the client's.
+    last, wire = done.lookups[-1], sorted(server.queries[39 * 8 :], key=lambda query: query.transport)
     ports = list(dict.fromkeys(query.client for query in wire))
     return {
         "wire": [(query.transport, query.name, query.type) for query in wire],
