@@ -12,6 +12,7 @@ import pandas as pd
 from dnspath.analysis.summary import summarize
 from dnspath.results.recorder import read_load_facts
 from dnspath.results.stored import find_runs
+from dnspath.servers import usage
 from tests.support.server import zone
 from tests.support.tools import ROOT, wait_until
 
@@ -72,11 +73,7 @@ def wait_for_lookups(folder, count):
 
 def descendants(pid):
     """{pid: command line} of every process below this one."""
-    found = {}
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        for child in map(int, (task / "children").read_text().split()):
-            found |= {child: Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ")} | descendants(child)
-    return found
+    return {child: Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ") for child in usage.descendants(pid)}
 
 
 def is_running(pid):

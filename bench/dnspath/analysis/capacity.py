@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from dnspath.analysis.validity import MAX_WAITED_FOR_CPU, waited_for_cpu
+from dnspath.analysis.validity import MAX_WAITED_FOR_CPU, run_length_s, waited_for_cpu
 from dnspath.linux import UDP_ENTRY_LIFE_S
 from dnspath.units import format_ms, format_share
 
@@ -45,7 +45,7 @@ def judge(rate: float, summary: Mapping[str, Any], manifest: Mapping[str, Any], 
         return Step(rate, "path", losses[0])
     if summary["stopped"]:
         return Step(rate, "path", summary["stopped"].split(";")[0])
-    length_s = (manifest["window"]["end_us"] - manifest["window"]["start_us"]) / 1e6
+    length_s = run_length_s(manifest)
     if (p99_ms := summary["latency_ms"]["p99"]) > limits.max_p99_s * 1000:
         excuse = _generators_part(p99_ms, summary["lag_ms"]["p99"], manifest, length_s)
         return Step(rate, "generator" if excuse else "path", f"p99 was {format_ms(p99_ms)}{excuse}")

@@ -38,10 +38,10 @@ def not_started(manifest: Mapping[str, Any]) -> dict[str, int]:
 def waited_for_cpu(manifest: Mapping[str, Any]) -> float:
     """The largest share of the run for which a worker was ready to run and had no core."""
     waits_s = [worker.get("waited_for_cpu_s") or 0 for worker in manifest.get("workers", {}).values()]
-    return max(waits_s, default=0) / length_s if (length_s := _length_s(manifest)) > 0 else 0
+    return max(waits_s, default=0) / length_s if (length_s := run_length_s(manifest)) > 0 else 0
 
 
-def _length_s(manifest: Mapping[str, Any]) -> float:
+def run_length_s(manifest: Mapping[str, Any]) -> float:
     window = manifest.get("window", {})
     return float(window.get("end_us", 0) - window.get("start_us", 0)) / 1e6
 
@@ -86,7 +86,7 @@ def _generator_problems(manifest: Mapping[str, Any], stats: LookupStats) -> list
             "lower the rate, add workers or use a quieter machine"
         )
 
-    length_s = _length_s(manifest)
+    length_s = run_length_s(manifest)
     for name, worker in manifest.get("workers", {}).items():
         if length_s > 0 and (worker.get("throttled_s") or 0) > MAX_THROTTLED * length_s:
             problems.append(

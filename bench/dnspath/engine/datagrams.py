@@ -61,7 +61,6 @@ class Datagrams:
         ]
         self._pairs = [ctypes.byref(self._messages, index * ctypes.sizeof(_Message)) for index in range(0, MOST, 2)]
         self._errno = _errno_of_this_thread()
-        self.counts: list[int] = []
 
     def send(self, descriptor: int, lengths: NDArray[Any]) -> int:
         """How many left, from the first on."""
@@ -88,11 +87,11 @@ class Datagrams:
                 short[descriptor] = (max(sent, 0), number)
         return short
 
-    def receive_pairs(self, descriptors: list[int], counts: list[int]) -> None:
-        """Likewise. `self.counts` says how many came to each, or is -1. An error stays in its socket's error queue."""
+    def receive_pairs(self, descriptors: list[int], counts: list[int]) -> list[int]:
+        """Likewise. Returns how many came to each, or -1. An error stays in its socket's error queue."""
         self.slots.fill(0)
         self.lengths.fill(0)
-        self.counts = list(map(_libc.recvmmsg, descriptors, self._pairs, counts, repeat(0), repeat(None)))
+        return list(map(_libc.recvmmsg, descriptors, self._pairs, counts, repeat(0), repeat(None)))
 
     def message(self, index: int) -> bytes:
         length = int(self.lengths[index])

@@ -66,7 +66,7 @@ class FreshWaves(Waves):
         wave, self._wave, self.in_flight = self._wave, None, 0
         if wave is None:
             return
-        self._in.receive_pairs(wave.descriptors, wave.counts)
+        received = self._in.receive_pairs(wave.descriptors, wave.counts)
         now_s, slots = monotonic(), len(wave.replies)
         rows = self._rows(wave.chosen, wave.due_s, wave.users, wave.sent_s, now_s)
         reply_bytes = self._reply_bytes.take(wave.chosen, 0).ravel()
@@ -75,7 +75,7 @@ class FreshWaves(Waves):
         if not same_lengths or not self._in.bytes.startswith(wave.replies.data):
             same_bytes = (self._in.slots[:slots] == wave.replies).all(axis=1) | (reply_bytes == 0)
             usual = (same_bytes & (self._in.lengths[:slots] == reply_bytes)).reshape(-1, 2).all(axis=1)
-            self._hand_on_unusual(wave, np.flatnonzero(~usual).tolist(), now_s)
+            self._hand_on_unusual(wave, np.flatnonzero(~usual).tolist(), received, now_s)
             rows, spent = rows[usual], np.array(spent)[usual].tolist()
         self._tally.add_block(rows)
         if spent and spent == list(range(spent[0], spent[0] + len(spent))):
@@ -92,9 +92,9 @@ class FreshWaves(Waves):
         self.read()
         super().sweep(sent_before_s)
 
-    def _hand_on_unusual(self, wave: Wave, positions: list[int], now_s: float) -> None:
+    def _hand_on_unusual(self, wave: Wave, positions: list[int], received: list[int], now_s: float) -> None:
         for position in positions:
-            replies = [self._in.message(2 * position + slot) for slot in range(self._in.counts[position])]
+            replies = [self._in.message(2 * position + slot) for slot in range(received[position])]
             if self._hand_on(wave, position):
                 self._applications.shortcut.finish_reading(wave.descriptors[position], replies, now_s)
 

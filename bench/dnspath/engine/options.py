@@ -87,25 +87,25 @@ def flags_of(options: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(options, f"dnspath_{key}", "") for key in _IN_WEB_UI | _ELSEWHERE | _SWITCHES}
 
 
-def _all_make_lookups(user_classes: Sequence[type]) -> bool:
-    return all(hasattr(kind, "follows_schedule") for kind in user_classes)
+def _is_dns_user(kind: Any) -> bool:
+    return hasattr(kind, "follows_schedule")
 
 
 def take_host_from_classes(options: argparse.Namespace, user_classes: Sequence[Any]) -> None:
     """As elsewhere in Locust, a class's `host` is the default."""
-    hosts = {kind.host for kind in user_classes if kind.host and _all_make_lookups([kind])}
+    hosts = {kind.host for kind in user_classes if kind.host and _is_dns_user(kind)}
     if hosts and not (options.host or flags_of(options)["nameserver"]):
-        if len(hosts) > 1 or not _all_make_lookups(user_classes):
+        if len(hosts) > 1 or not all(map(_is_dns_user, user_classes)):
             raise InputError("a DnsUser's host cannot be its own, since a run has one target; use --nameserver")
         (options.host,) = hosts
 
 
-def own_target(options: argparse.Namespace, user_classes: Sequence[type]) -> OwnTarget:
+def own_target(options: argparse.Namespace, user_classes: Sequence[Any]) -> OwnTarget:
     """Locust's host is the nameserver too, unless users of another kind may be what it is meant for."""
     flags = flags_of(options)
     text = read_resolv_conf(Path(flags["resolv_conf"])) if flags["resolv_conf"] else None
     nameservers = parse_nameservers([flags["nameserver"]])
-    if options.host and _all_make_lookups(user_classes):
+    if options.host and all(map(_is_dns_user, user_classes)):
         try:
             hosts = parse_nameservers([options.host])
         except InputError:
@@ -126,12 +126,12 @@ class Settings:
     notes: tuple[str, ...] = ()
 
 
-def read_settings(options: argparse.Namespace, user_classes: Sequence[type]) -> Settings:
+def read_settings(options: argparse.Namespace, user_classes: Sequence[Any]) -> Settings:
     flags = flags_of(options)
     if flags["plan"]:
         return Settings(LoadPlan.model_validate_json(Path(flags["plan"]).read_bytes()), None, {}, False, True)
     spec, notes = (_read_spec(Path(flags["run_spec"])), ()) if flags["run_spec"] else _spec_from_flags(flags)
-    scheduled = any(getattr(kind, "follows_schedule", lambda: False)() for kind in user_classes)
+    scheduled = any(_is_dns_user(kind) and kind.follows_schedule() for kind in user_classes)
     changes: dict[str, Any] = {} if scheduled else {"rate": "max"}
     if options.run_time:
         left_s = options.run_time - spec.load.warmup_s
